@@ -1,0 +1,152 @@
+package hal
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+)
+
+// Driver is a backend. Its methods are safe from any goroutine.
+type Driver interface {
+	// Info describes the backend.
+	Info() DriverInfo
+
+	// Probe lists the backend's devices, the best for this process first, and
+	// those that cannot be used too. It changes nothing and needs no rights. An
+	// error says why there can be no devices at all.
+	Probe(options Options) ([]DeviceInfo, error)
+
+	// Open opens a device that Probe listed. The caller closes it.
+	Open(device string, options Options) (Device, error)
+}
+
+// DriverInfo describes a backend.
+type DriverInfo struct {
+	Name string // in lower case
+
+	// Priority ranks the backends that reach a peer; the highest wins.
+	Priority int
+
+	// Explicit marks a backend that is used only when it is asked for by name.
+	Explicit bool
+
+	Options []Option
+}
+
+// Option is a setting that a backend takes. Users set it in code, or with the
+// environment variable DOORBELL_ followed by its name in upper case.
+type Option struct {
+	Name string // in lower case, with underscores
+	Help string
+}
+
+// Options holds settings by name. A backend ignores the names of others.
+type Options map[string]string
+
+// DeviceInfo describes a device.
+type DeviceInfo struct {
+	Name string
+
+	// Wire says whom the device reaches: any device, of any backend, that names
+	// the same wire.
+	Wire string
+
+	// Unusable says why the device cannot be opened here, and Advice what mends
+	// that. Both are empty for a usable device.
+	Unusable, Advice string
+
+	Ports []PortInfo
+
+	// Native is what the device does itself. The rest is done in software.
+	Native Caps
+	Limits Limits
+}
+
+// PortInfo describes a physical port. Nil means unknown.
+type PortInfo struct {
+	Number   int
+	State    string // "active", "down" and so on; empty if unknown
+	RateGbps *float64
+	GIDIndex *int
+}
+
+// Caps is a set of capabilities.
+type Caps uint16
+
+// Reliable sends are required, and so have no flag.
+const (
+	CapOrder   Caps = 1 << iota // sends arrive in order
+	CapPut                      // OpPut
+	CapGet                      // OpGet
+	CapAtomics                  // OpFetchAdd and OpCompareSwap
+	CapEvents                   // RaiseEvent
+	CapMapping                  // allocated regions are imported with a Mapping
+
+	// CapCoherent says that the device's atomics are atomic with those of the
+	// target's CPU. Without it, no word may be updated by both.
+	CapCoherent
+)
+
+var capNames = [...]string{"order", "put", "get", "atomics", "events", "mapping", "coherent"}
+
+// Names lists the capabilities in c.
+func (c Caps) Names() []string {
+	names := []string{}
+	for i, name := range capNames {
+		if c&(1<<i) != 0 {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// Limits are a device's sizes, in bytes.
+type Limits struct {
+	// Inline is the largest send or put that Post copies, so that it needs no
+	// region and no completion.
+	Inline int
+
+	// MaxSend is the largest message, with its header.
+	MaxSend int
+}
+
+var registry struct {
+	sync.Mutex
+	drivers []Driver
+}
+
+// Register makes a backend known. Call it from init. It panics if the name is taken.
+func Register(d Driver) {
+	registry.Lock()
+	defer registry.Unlock()
+	name := d.Info().Name
+	if slices.ContainsFunc(registry.drivers, func(o Driver) bool { return o.Info().Name == name }) {
+		panic("hal: backend " + name + " is registered twice")
+	}
+	registry.drivers = append(registry.drivers, d)
+	slices.SortFunc(registry.drivers, func(a, b Driver) int {
+		x, y := a.Info(), b.Info()
+		return cmp.Or(cmp.Compare(y.Priority, x.Priority), cmp.Compare(x.Name, y.Name))
+	})
+}
+
+// Drivers returns the registered backends, the highest priority first.
+func Drivers() []Driver {
+	registry.Lock()
+	defer registry.Unlock()
+	return slices.Clone(registry.drivers)
+}
+
+// Lookup returns the backend with that name, in any letter case.
+func Lookup(name string) (Driver, error) {
+	var known []string
+	for _, d := range Drivers() {
+		if strings.EqualFold(d.Info().Name, strings.TrimSpace(name)) {
+			return d, nil
+		}
+		known = append(known, d.Info().Name)
+	}
+	return nil, fmt.Errorf("%w: unknown backend %q; this program has %s", ErrInvalid, name, strings.Join(known, ", "))
+}

@@ -1,0 +1,43 @@
+// Package fifo has queues and a free list that do not allocate in steady
+// state, unlike container/list. None is safe for concurrent use.
+package fifo
+
+// Queue is a ring of values that grows on demand. The zero Queue is empty.
+type Queue[T any] struct {
+	items      []T // its length is zero or a power of two
+	head, tail int
+}
+
+// Len returns the number of values held.
+func (q *Queue[T]) Len() int { return q.tail - q.head }
+
+// At returns the i'th oldest value. The pointer is good until the next Push.
+func (q *Queue[T]) At(i int) *T { return &q.items[(q.head+i)&(len(q.items)-1)] }
+
+// Push adds v as the newest value.
+func (q *Queue[T]) Push(v T) {
+	if q.Len() == len(q.items) {
+		q.grow()
+	}
+	q.items[q.tail&(len(q.items)-1)] = v
+	q.tail++
+}
+
+// Pop removes and returns the oldest value. The Queue must not be empty.
+func (q *Queue[T]) Pop() T {
+	var zero T
+	p := q.At(0)
+	v := *p
+	*p = zero
+	q.head++
+	return v
+}
+
+func (q *Queue[T]) grow() {
+	n := q.Len()
+	items := make([]T, max(8, 2*n))
+	for i := range n {
+		items[i] = *q.At(i)
+	}
+	q.items, q.head, q.tail = items, 0, n
+}

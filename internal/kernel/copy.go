@@ -1,0 +1,81 @@
+// Package kernel holds the loops that move bulk data: assembly, each with a
+// plain Go twin.
+package kernel
+
+import (
+	"sync/atomic"
+	"unsafe"
+)
+
+const (
+	// Large is the size from which Copy does more than the built-in copy.
+	Large = 128 << 10
+
+	// chunk bounds one call into assembly, which cannot be preempted.
+	chunk = 256 << 10
+
+	// horizon is how many bytes can be copied before a destination has left
+	// the last-level cache: source and destination together then fill most of
+	// the 32 MiB that a server core commonly shares.
+	horizon = 12 << 20
+
+	line  = 64
+	block = 256 // what a streaming kernel moves per iteration
+)
+
+// Copy copies src to the start of dst, which must be at least as long. As with
+// a NIC's DMA, the race detector does not see it.
+func Copy(dst, src []byte) {
+	if len(src) < Large {
+		move(dst, src)
+		return
+	}
+	copyLarge(dst[:len(src)], src)
+}
+
+// copyLarge streams past the cache to destinations that are not in it. An
+// ordinary store would first read each such line from memory, only to replace it.
+func copyLarge(dst, src []byte) {
+	if d, s, n := address(dst), address(src), uintptr(len(src)); d-s < n || s-d < n {
+		move(dst, src) // they overlap, so the direction matters
+		return
+	}
+	for len(src) > 0 {
+		n := min(len(src), chunk)
+		if recent.cold(address(dst), n) {
+			stream(dst[:n], src[:n])
+		} else {
+			move(dst, src[:n])
+		}
+		dst, src = dst[n:], src[n:]
+	}
+}
+
+// stream is a copy with streaming stores, for slices of one length.
+func stream(dst, src []byte) {
+	head := min(int(-address(dst)%line), len(src))
+	end := head + (len(src)-head)&^(block-1)
+	move(dst, src[:head])
+	if end > head {
+		streamBlocks(dst[head:end], src[head:end])
+	}
+	move(dst[end:], src[end:])
+}
+
+// history remembers when each destination was last written, on a clock that
+// counts copied bytes. Collisions and races cost only speed.
+type history struct {
+	clock   atomic.Uint64
+	written [4096]atomic.Uint64
+}
+
+var recent history
+
+// cold records a write of n bytes at addr, and reports whether the one before
+// it lies beyond the horizon.
+func (h *history) cold(addr uintptr, n int) bool {
+	now := h.clock.Add(uint64(n)) + horizon
+	return now-h.written[addr/Large%uintptr(len(h.written))].Swap(now) > horizon
+}
+
+func address(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }

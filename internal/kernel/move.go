@@ -1,0 +1,5 @@
+//go:build !race
+
+package kernel
+
+func move(dst, src []byte) { copy(dst, src) }

@@ -1,0 +1,21 @@
+package kernel
+
+import "golang.org/x/sys/cpu"
+
+// streamBlocks copies whole blocks to a destination that starts on a line.
+func streamBlocks(dst, src []byte) {
+	switch {
+	case cpu.X86.HasAVX512F:
+		streamAVX512(dst, src)
+	case cpu.X86.HasAVX2:
+		streamAVX2(dst, src)
+	default:
+		move(dst, src)
+	}
+}
+
+//go:noescape
+func streamAVX512(dst, src []byte)
+
+//go:noescape
+func streamAVX2(dst, src []byte)

@@ -1,0 +1,14 @@
+#include "textflag.h"
+
+TEXT ·Fence(SB), NOSPLIT, $0-0
+	DMB $0xb // ISH
+	RET
+
+TEXT ·LoadFence(SB), NOSPLIT, $0-0
+	DMB $0x9 // ISHLD
+	RET
+
+// YIELD does nothing on cores without hardware threads; ISB waits a little.
+TEXT ·Pause(SB), NOSPLIT, $0-0
+	ISB $0xf
+	RET
