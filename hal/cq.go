@@ -1,5 +1,7 @@
 package hal
 
+import "slices"
+
 // Limits of a CQ.
 const (
 	// CQDepth is how many unpolled completions make a CQ full.
@@ -89,6 +91,15 @@ func (q *CQ) Raise(event uint32) bool {
 	}
 	q.raised[event] = n + 1
 	return true
+}
+
+// Forget drops the messages and the Broken of a connection that has been
+// disconnected, since its name may be given to another.
+func (q *CQ) Forget(conn Conn) {
+	rest := slices.DeleteFunc(q.entries[q.head:], func(c Completion) bool {
+		return c.Conn == conn && (c.Kind == Message || c.Kind == Broken)
+	})
+	q.entries = q.entries[:q.head+len(rest)]
 }
 
 // Drain moves the oldest completions to out and returns how many.

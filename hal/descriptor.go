@@ -5,8 +5,13 @@ import (
 	"time"
 )
 
-// CancelTimeout bounds how long a port holds memory after Port.Cancel.
-const CancelTimeout = 100 * time.Millisecond
+const (
+	// CancelTimeout bounds how long a port holds memory after Port.Cancel.
+	CancelTimeout = 100 * time.Millisecond
+
+	// CloseTimeout bounds how long Port.Close waits for sends to arrive.
+	CloseTimeout = 2 * time.Second
+)
 
 // Op is what a descriptor does.
 type Op uint8

@@ -29,6 +29,10 @@ type DriverInfo struct {
 	// Priority ranks the backends that reach a peer; the highest wins.
 	Priority int
 
+	// HostOnly marks a backend that reaches only processes on its own host. It stays
+	// in use when the user names a NIC.
+	HostOnly bool
+
 	// Explicit marks a backend that is used only when it is asked for by name.
 	Explicit bool
 

@@ -87,12 +87,13 @@ type Port interface {
 
 	// Arm prepares for sleep. If it reports true, the port rings its bell as soon
 	// as Poll has something to return or a refused descriptor may be taken. If it
-	// reports false, poll again. Post and Poll undo it. The bell may also ring
-	// for no reason.
+	// reports false, poll again. Poll undoes it, and so does a Post that is
+	// refused or asks for a completion. The bell may also ring for no reason.
 	Arm() bool
 
-	// Close disconnects everything. When it returns, the device touches none of
-	// the memory of the port's descriptors, and lent messages are gone.
+	// Close disconnects everything, having given the sends that it took up to
+	// CloseTimeout to reach their peers' ports. When it returns, the device touches
+	// none of the memory of the port's descriptors, and lent messages are gone.
 	Close() error
 }
 

@@ -1,0 +1,228 @@
+package shm
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/order"
+)
+
+// lane is one lane of all of a port's links. It only sends, and has one owner at a time.
+type lane struct {
+	index int
+	bell  hal.Bell
+	cq    hal.CQ
+
+	byConn []*end
+	ends   []*end // those that are polled
+	next   int    // where Poll starts, so that a busy peer starves no other
+	armed  bool
+
+	// Other goroutines leave news here for the owner, and set alarm.
+	alarm   atomic.Bool
+	mu      sync.Mutex
+	arrived []*end
+}
+
+// end is one lane of one link.
+type end struct {
+	tx      writer
+	rx      reader
+	link    *link
+	conn    hal.Conn
+	refused bool // a write found no room
+
+	// last is set once nothing more will be written to rx. The lane reports the
+	// break when it has read the rest.
+	last atomic.Bool
+}
+
+func (l *lane) newEnd(conn hal.Conn, link *link) *end {
+	e := &end{link: link, conn: conn}
+	e.tx.ring = ringAt(link.mem, 2*l.index+link.side)
+	e.rx.ring = ringAt(link.mem, 2*l.index+1-link.side)
+	return e
+}
+
+// add hands e to the owner, from any goroutine.
+func (l *lane) add(e *end) {
+	l.mu.Lock()
+	l.arrived = append(l.arrived, e)
+	l.mu.Unlock()
+	l.raise()
+}
+
+// finish marks e as having no more to come, from any goroutine.
+func (l *lane) finish(e *end) {
+	e.last.Store(true)
+	l.raise()
+}
+
+func (l *lane) raise() {
+	l.alarm.Store(true)
+	l.bell.Ring()
+}
+
+func (l *lane) adopt() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, e := range l.arrived {
+		if grow := int(e.conn) + 1 - len(l.byConn); grow > 0 {
+			l.byConn = append(l.byConn, make([]*end, grow)...)
+		}
+		l.byConn[e.conn] = e
+		l.ends = append(l.ends, e)
+	}
+	l.arrived = nil
+}
+
+// find returns the end of a connection, or nil.
+func (l *lane) find(conn hal.Conn) *end {
+	if int(conn) >= len(l.byConn) || l.byConn[conn] == nil {
+		if l.adopt(); int(conn) >= len(l.byConn) {
+			return nil
+		}
+	}
+	return l.byConn[conn]
+}
+
+// usable returns the end that d names, or else completes d with the reason.
+func (l *lane) usable(d *hal.Descriptor) *end {
+	e := l.find(d.Conn)
+	if e == nil {
+		l.cq.Reject(d, errDisconnected)
+	} else if err := e.link.failure.Load(); err != nil {
+		l.cq.Reject(d, *err)
+		return nil
+	}
+	return e
+}
+
+// write publishes one slot, or reports false if there is no room.
+func (l *lane) write(e *end, word uint64, header, data []byte) bool {
+	if !e.tx.write(word, header, data) {
+		e.refused = true
+		return false
+	}
+	l.alert(e, &e.tx.ring.readerAsleep)
+	return true
+}
+
+// alert wakes the peer after a store, if it has set asleep. The sleeper's
+// FenceOthers stands in for the fence that must lie between the two.
+func (l *lane) alert(e *end, asleep *atomic.Uint32) {
+	if e.link.fence {
+		order.Fence()
+	}
+	if asleep.Load() != 0 {
+		e.link.wake(l.index, asleep)
+	}
+}
+
+// Poll implements hal.Port.
+func (l *lane) Poll(out []hal.Completion) int {
+	n := 0
+	if l.armed || l.cq.Len() > 0 || l.alarm.Load() {
+		l.attend()
+		n = l.cq.Drain(out)
+	}
+	at := l.next
+	for range l.ends {
+		if at >= len(l.ends) {
+			at = 0
+		}
+		e := l.ends[at]
+		at++
+		if e.rx.due() {
+			e.rx.free()
+			l.alert(e, &e.rx.ring.writerAsleep)
+		}
+		if n == len(out) || !e.rx.ready() {
+			continue
+		}
+		got, err := e.rx.read(out[n:], e.conn)
+		if n += got; n == len(out) {
+			l.next = at
+		}
+		if err != nil {
+			e.link.fail(err)
+			e.rx.stuck = true
+		}
+	}
+	return n
+}
+
+// attend does what a Poll rarely has to.
+func (l *lane) attend() {
+	if l.armed {
+		l.armed = false
+		for _, e := range l.ends {
+			e.rx.ring.readerAsleep.Store(0)
+			if e.tx.ring.writerAsleep.Load() != 0 {
+				e.tx.ring.writerAsleep.Store(0)
+			}
+		}
+	}
+	if !l.alarm.Load() {
+		return
+	}
+	l.alarm.Store(false)
+	l.adopt()
+	l.ends = slices.DeleteFunc(l.ends, func(e *end) bool {
+		if !e.last.Load() {
+			return false
+		}
+		if e.rx.ready() && !e.rx.stuck {
+			l.alarm.Store(true) // look again when the rest has been read
+			return false
+		}
+		l.cq.Push(hal.Completion{Kind: hal.Broken, Conn: e.conn, Err: *e.link.failure.Load()})
+		return true
+	})
+}
+
+// Arm implements hal.Port.
+func (l *lane) Arm() bool {
+	l.armed = true
+	for _, e := range l.ends {
+		e.rx.ring.readerAsleep.Store(1)
+		if e.refused {
+			e.tx.ring.writerAsleep.Store(1)
+		}
+	}
+	if len(l.ends) > 0 {
+		order.FenceOthers()
+	}
+	idle := l.cq.Len() == 0 && !l.alarm.Load()
+	for _, e := range l.ends {
+		if e.refused && e.tx.refresh() {
+			e.refused, idle = false, false
+		}
+		idle = idle && !e.rx.due() && (e.rx.stuck || !e.rx.ready())
+	}
+	return idle
+}
+
+// Disconnect implements hal.Port.
+func (l *lane) Disconnect(conn hal.Conn) {
+	if e := l.find(conn); e != nil {
+		l.byConn[conn] = nil
+		l.ends = slices.DeleteFunc(l.ends, func(other *end) bool { return other == e })
+		l.cq.Forget(conn)
+		e.link.release()
+	}
+}
+
+// Cancel implements hal.Port. A lane never holds its caller's memory.
+func (*lane) Cancel(hal.Conn, uint64) {}
+
+// Close implements hal.Port.
+func (l *lane) Close() error {
+	l.adopt()
+	for conn := range l.byConn {
+		l.Disconnect(hal.Conn(conn))
+	}
+	return nil
+}

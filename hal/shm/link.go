@@ -1,0 +1,162 @@
+package shm
+
+import (
+	"context"
+	"encoding/binary"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/doorbell/doorbell/hal"
+)
+
+// A link has two lanes, each a ring either way. Messages have one to themselves,
+// so they take no lock and never stand before a one-sided request.
+const (
+	messageLane = iota
+	requestLane
+	lanes
+)
+
+const linkSize = 2 * lanes * int(unsafe.Sizeof(ring{}))
+
+// link is what two ports share: a memfd of rings, and a socket. A byte on the
+// socket wakes the lane that it names, and its end is the peer's end.
+type link struct {
+	mem   []byte
+	side  int  // 0 for the port that made the memfd
+	fence bool // one of the two cannot use membarrier, so both fence after a store
+	sock  *net.UnixConn
+	raw   syscall.RawConn
+	wakes [lanes]func(fd uintptr)
+
+	failure   atomic.Pointer[error]
+	users     atomic.Int32 // lanes that have not let go
+	listening sync.WaitGroup
+}
+
+const helloVersion = 1
+
+type hello struct {
+	Version             uint8
+	Membarrier          bool
+	Desk, Secret, Proof secret
+}
+
+// link meets the peer's call at the other end of h. Both offer a memfd, whose
+// pages cost nothing until touched, and the one with the lower secret is used.
+func (d *device) link(ctx context.Context, h hal.Handshake) (*link, error) {
+	file, err := newMemfd("rings", linkSize)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	visitor := make(chan *net.UnixConn, 1)
+	mine := hello{Version: helloVersion, Membarrier: d.membarrier, Desk: d.desk.name, Proof: newSecret()}
+	mine.Secret = d.desk.offer(offer{file: file, proof: mine.Proof, taker: visitor})
+	defer func() {
+		if d.desk.retract(mine.Secret); len(visitor) > 0 {
+			_ = (<-visitor).Close()
+		}
+	}()
+
+	encoded, _ := binary.Append(nil, binary.LittleEndian, mine) // its size is fixed
+	if encoded, err = h.Swap(ctx, encoded); err != nil {
+		return nil, err
+	}
+	var theirs hello
+	if _, err = binary.Decode(encoded, binary.LittleEndian, &theirs); err != nil || theirs.Version != helloVersion {
+		return nil, fmt.Errorf("%w: its greeting is not that of shm version %d", hal.ErrProtocol, helloVersion)
+	}
+
+	l := &link{fence: !mine.Membarrier || !theirs.Membarrier}
+	if slices.Compare(mine.Secret[:], theirs.Secret[:]) < 0 {
+		select {
+		case l.sock = <-visitor:
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	} else {
+		l.side = 1
+		if l.sock, file, err = visit(ctx, theirs.Desk, theirs.Secret, theirs.Proof); err != nil {
+			return nil, fmt.Errorf("%w: fetching its rings: %v", hal.ErrPeerLost, err)
+		}
+		defer file.Close()
+	}
+	if err = l.open(ctx, file, h); err != nil {
+		_ = l.sock.Close()
+		return nil, err
+	}
+	return l, nil
+}
+
+func (l *link) open(ctx context.Context, file *os.File, h hal.Handshake) (err error) {
+	if l.raw, err = l.sock.SyscallConn(); err != nil {
+		return err
+	}
+	if l.mem, err = mapMemfd(file, linkSize, readWrite); err != nil {
+		return err
+	}
+	// Nothing is sent until both hold the rings, so what is sent outlives its sender.
+	if _, err = h.Swap(ctx, nil); err != nil {
+		unmap(l.mem)
+		return err
+	}
+	for lane := range l.wakes {
+		word := []byte{byte(lane)}
+		// If the socket is full, the peer has wake-ups enough.
+		l.wakes[lane] = func(fd uintptr) { _ = unix.Send(int(fd), word, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL) }
+	}
+	l.users.Store(lanes)
+	return nil
+}
+
+// listen turns the peer's wake-ups into rings of a lane's bell, and calls ended
+// when there will be no more. The read parks the goroutine in Go's poller.
+func (l *link) listen(bells [lanes]hal.Bell, ended func()) {
+	l.listening.Go(func() {
+		word := make([]byte, 1)
+		for {
+			if _, err := l.sock.Read(word); err != nil {
+				break
+			}
+			bells[word[0]%lanes].Ring()
+		}
+		l.fail(errGone)
+		ended()
+	})
+}
+
+// wake wakes the peer's lane if asleep is still set.
+func (l *link) wake(lane int, asleep *atomic.Uint32) {
+	if asleep.Swap(0) != 0 {
+		_ = l.raw.Control(l.wakes[lane]) // fails once the link has
+	}
+}
+
+// fail ends the link on both sides. The first reason stands.
+func (l *link) fail(err error) {
+	l.failure.CompareAndSwap(nil, &err)
+	_ = l.sock.Close()
+}
+
+// overrule replaces the reason, for a link that was closed because of err.
+func (l *link) overrule(err error) { l.failure.Store(&err) }
+
+// release is called by each lane when it is done with the rings.
+func (l *link) release() {
+	l.fail(errDisconnected)
+	if l.users.Add(-1) == 0 {
+		l.listening.Wait()
+		unmap(l.mem)
+	}
+}
+
+var errDisconnected = fmt.Errorf("connection: %w", hal.ErrClosed)

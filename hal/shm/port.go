@@ -1,0 +1,192 @@
+package shm
+
+import (
+	"context"
+	"errors"
+
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/hal/soft"
+	"github.com/doorbell/doorbell/internal/mapped"
+)
+
+// coldPolls is how often a port polls an idle responder. The responder's own
+// goroutine would do, but may wait long for a P while the owner spins.
+const coldPolls = 64
+
+// port sends messages and events on its own lane, reaches mapped regions with
+// loads and stores, and leaves the rest to package soft on the other lane.
+type port struct {
+	messages lane
+	soft     *soft.Port
+	polls    uint
+}
+
+func (d *device) NewPort(bell hal.Bell) (hal.Port, error) {
+	if d.desk.ctx.Err() != nil {
+		return nil, errDeviceClosed
+	}
+	p := &port{messages: lane{index: messageLane, bell: bell}}
+	var err error
+	p.soft, err = soft.NewPort(&d.registered, bell, maxPayload, func(bell hal.Bell) (hal.Port, error) {
+		return &requests{lane: lane{index: requestLane, bell: bell}, device: d, messages: &p.messages}, nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+func (p *port) Connect(ctx context.Context, conn hal.Conn, h hal.Handshake) error {
+	return p.soft.Connect(ctx, conn, h)
+}
+
+func (p *port) Post(batch []hal.Descriptor) int {
+	for i := range batch {
+		if !p.inject(&batch[i]) && !p.post(batch[i:i+1]) {
+			return i
+		}
+	}
+	return len(batch)
+}
+
+// inject is the short way for a plain send or a bare event on a sound
+// connection. It reports false, having done nothing, for all else.
+func (p *port) inject(d *hal.Descriptor) bool {
+	l := &p.messages
+	if int(d.Conn) >= len(l.byConn) || len(d.Header) != 0 {
+		return false
+	}
+	e := l.byConn[d.Conn]
+	if e == nil || e.link.failure.Load() != nil {
+		return false
+	}
+	word := uint64(d.Imm) << 32
+	switch {
+	case d.Op == hal.OpSend && d.Flags == 0 && len(d.Data) <= limits.Inline:
+		if len(d.Data) == 8 && e.tx.slots < e.tx.slotLimit {
+			e.tx.writeWord(word, d.Data)
+			l.alert(e, &e.tx.ring.readerAsleep)
+			return true
+		}
+		return l.write(e, word, nil, d.Data)
+	case d.Op == hal.OpPut && d.Flags == hal.RaiseEvent && d.Remote == nil && len(d.Data) == 0:
+		return l.write(e, word|wordEvent, nil, nil)
+	}
+	return false
+}
+
+// post takes the one descriptor in batch, or reports false.
+func (p *port) post(batch []hal.Descriptor) bool {
+	l, d := &p.messages, &batch[0]
+	if d.Op != hal.OpSend && (d.Remote == nil || d.Remote.Mapping == nil) {
+		return p.soft.Post(batch) == 1
+	}
+	if l.cq.Full() {
+		return false
+	}
+	if err := d.Check(&limits); err != nil {
+		l.cq.Reject(d, err)
+		return true
+	}
+	e := l.usable(d)
+	if e == nil {
+		return true
+	}
+	ticket := d.Ticket()
+	if d.Op == hal.OpSend {
+		if !l.write(e, uint64(d.Imm)<<32, d.Header, d.Data) {
+			return false
+		}
+		l.cq.Finish(&ticket, 0, nil)
+		return true
+	}
+
+	// An event follows its data on the message lane. If that is full, the target's
+	// program is not polling, and its responder has to take the put instead.
+	raise := d.Op == hal.OpPut && d.Flags&hal.RaiseEvent != 0
+	if raise && !e.tx.room() {
+		return p.soft.Post(batch) == 1
+	}
+	value, err := mapped.Do(d)
+	if err != nil {
+		l.cq.Reject(d, err)
+		return true
+	}
+	if raise {
+		l.write(e, uint64(d.Imm)<<32|wordEvent, nil, nil)
+	}
+	l.cq.Finish(&ticket, value, nil)
+	return true
+}
+
+func (p *port) Poll(out []hal.Completion) int {
+	n := p.messages.Poll(out)
+	if p.polls++; p.polls%coldPolls == 0 || p.soft.Busy() {
+		n += p.pollSoft(out[n:])
+	}
+	return n
+}
+
+// pollSoft holds back the news of a break, which the message lane reports once
+// it too has been read to the end.
+func (p *port) pollSoft(out []hal.Completion) (n int) {
+	for n < len(out) {
+		batch := out[n:]
+		got := p.soft.Poll(batch)
+		for _, c := range batch[:got] {
+			if c.Kind != hal.Broken {
+				out[n] = c
+				n++
+			} else if e := p.messages.find(c.Conn); e != nil {
+				e.link.overrule(c.Err)
+				p.messages.finish(e)
+			}
+		}
+		if got < len(batch) {
+			break
+		}
+	}
+	return n
+}
+
+func (p *port) Cancel(conn hal.Conn, cookie uint64) { p.soft.Cancel(conn, cookie) }
+
+func (p *port) Arm() bool { return p.soft.Arm() && p.messages.Arm() }
+
+func (p *port) Disconnect(conn hal.Conn) {
+	p.soft.Disconnect(conn)
+	p.messages.Disconnect(conn)
+}
+
+func (p *port) Close() error { return errors.Join(p.soft.Close(), p.messages.Close()) }
+
+// requests is the request lane, as the wire of package soft.
+type requests struct {
+	lane
+	device   *device
+	messages *lane
+}
+
+// Connect sets up the link for both lanes.
+func (r *requests) Connect(ctx context.Context, conn hal.Conn, h hal.Handshake) error {
+	link, err := r.device.link(ctx, h)
+	if err != nil {
+		return err
+	}
+	e := r.newEnd(conn, link)
+	link.listen([lanes]hal.Bell{r.messages.bell, r.bell}, func() { r.finish(e) })
+	r.messages.add(r.messages.newEnd(conn, link))
+	r.add(e)
+	return nil
+}
+
+// Post takes only what package soft sends: inline, and with no completion.
+func (r *requests) Post(batch []hal.Descriptor) int {
+	for i := range batch {
+		d := &batch[i]
+		if e := r.find(d.Conn); e != nil && !r.write(e, uint64(d.Imm)<<32, d.Header, d.Data) {
+			return i
+		}
+	}
+	return len(batch)
+}

@@ -1,0 +1,108 @@
+package soft
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+
+	"github.com/doorbell/doorbell/hal"
+)
+
+// A frame is one send of the wire. Its immediate value holds the kind in bits 0
+// to 7, flags or a status in bits 8 to 15, and an acknowledgement's count above.
+// Its bytes are the kind's little-endian 64-bit arguments, then any payload.
+//
+// A target answers requests in the order of their arrival, so answers need not
+// name them.
+type kind uint8
+
+const (
+	kindPut         kind = iota // region, offset, bytes left including these, event; payload
+	kindGet                     // region, offset, length
+	kindFetchAdd                // region, offset, operand
+	kindCompareSwap             // region, offset, operand, compare
+	kindAbort                   // ends a cancelled request, or takes its place
+	kindAck                     // ends count requests with one status
+	kindValue                   // the former word; ends an atomic
+	kindData                    // payload; ends a get once it has all its bytes
+	kinds
+)
+
+var argCount = [kinds]int{kindPut: 4, kindGet: 3, kindFetchAdd: 3, kindCompareSwap: 4, kindValue: 1}
+
+const (
+	maxArgs = 4
+
+	// Overhead is how many bytes of a wire's send go to a frame's arguments.
+	Overhead = 8 * maxArgs
+)
+
+// Flags of a put.
+const (
+	flagRaise    = 1 << iota // raise the event after the last byte
+	flagNoRegion             // there is nothing to write
+)
+
+type frame struct {
+	kind    kind
+	flags   uint8
+	count   uint16
+	args    [maxArgs]uint64
+	payload []byte
+}
+
+// encode fills in the send for f, with scratch as its header.
+func (f *frame) encode(d *hal.Descriptor, scratch *[Overhead]byte) {
+	n := argCount[f.kind]
+	for i, arg := range f.args[:n] {
+		binary.LittleEndian.PutUint64(scratch[8*i:], arg)
+	}
+	d.Imm = uint32(f.kind) | uint32(f.flags)<<8 | uint32(f.count)<<16
+	d.Header, d.Data = scratch[:8*n], f.payload
+}
+
+func (f *frame) decode(imm uint32, data []byte) error {
+	f.kind, f.flags, f.count = kind(imm), uint8(imm>>8), uint16(imm>>16)
+	if f.kind >= kinds {
+		return fmt.Errorf("%w: frame of unknown kind %d", hal.ErrProtocol, f.kind)
+	}
+	n := argCount[f.kind]
+	if len(data) < 8*n {
+		return fmt.Errorf("%w: frame of kind %d is cut short at %d bytes", hal.ErrProtocol, f.kind, len(data))
+	}
+	for i := range n {
+		f.args[i] = binary.LittleEndian.Uint64(data[8*i:])
+	}
+	f.payload = data[8*n:]
+	return nil
+}
+
+// status is how a request ended at its target.
+type status uint8
+
+const (
+	statusOK status = iota
+	statusKey
+	statusRange
+	statusAlign
+	statusAccess
+	statusFull
+	statuses
+)
+
+var statusErrors = [statuses]error{
+	statusKey:    fmt.Errorf("%w: the target has no such region; it may have been withdrawn", hal.ErrKey),
+	statusRange:  fmt.Errorf("%w: past the end of the target's region", hal.ErrRange),
+	statusAlign:  fmt.Errorf("%w: the word's address at the target is no multiple of 8", hal.ErrAlign),
+	statusAccess: fmt.Errorf("%w: the target's region is read-only", hal.ErrAccess),
+	statusFull:   fmt.Errorf("%w: the target has %d different events unpolled", hal.ErrFull, hal.MaxRaised),
+}
+
+func statusOf(err error) status {
+	for s := statusKey; s < statuses; s++ {
+		if errors.Is(err, errors.Unwrap(statusErrors[s])) {
+			return s
+		}
+	}
+	return statusKey
+}
