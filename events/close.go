@@ -1,0 +1,96 @@
+package events
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"slices"
+	"time"
+
+	"github.com/doorbell/doorbell/hal"
+)
+
+// A Worker's life is atomic, so that Node.Close can end a Worker whose owner
+// sleeps in a wait: it asks the owner to close it.
+const (
+	lifeOpen = iota
+	lifeWaiting
+	lifeAsked
+	lifeClosing
+)
+
+// Close ends the Worker. Messages that the device has taken are still delivered.
+// Requests that are not done fail with hal.ErrClosed, and their buffers are free
+// on return. A second Close does nothing.
+func (w *Worker) Close() error {
+	if w.life.Swap(lifeClosing) == lifeClosing {
+		return nil
+	}
+	return w.shut()
+}
+
+// closeForOwner is Close from another goroutine.
+func (w *Worker) closeForOwner() error {
+	for {
+		switch {
+		case w.life.CompareAndSwap(lifeOpen, lifeClosing):
+			return w.shut()
+		case w.life.CompareAndSwap(lifeWaiting, lifeAsked), w.life.Load() >= lifeAsked:
+			w.bell.Ring()
+			<-w.ended
+			return nil
+		}
+	}
+}
+
+func (w *Worker) shut() error {
+	defer close(w.ended)
+	for start := time.Now(); w.promises > 0 && time.Since(start) < hal.CloseTimeout; {
+		if w.poll() == 0 {
+			time.Sleep(100 * time.Microsecond)
+		}
+	}
+	var errs []error
+	if w.promises > 0 {
+		errs = append(errs, fmt.Errorf("%w: %d messages were dropped, since their receivers did not poll for %v",
+			hal.ErrClosed, w.promises, hal.CloseTimeout))
+	}
+
+	w.Enter()
+	w.closed = true
+	w.node.mu.Lock()
+	w.node.workers[w.number] = nil
+	links := slices.DeleteFunc(slices.Clone(w.conns), func(l *Link) bool { return l == nil })
+	w.node.mu.Unlock()
+	for _, l := range links {
+		if !l.up {
+			l.meeting.fail(errWorkerClosed)
+		}
+	}
+	w.connecting.Wait()
+
+	// The ports close before the peers hear of it, so that their last sends arrive.
+	for _, p := range w.ports {
+		errs = append(errs, p.Close())
+	}
+	for _, l := range links {
+		l.port = nil
+		l.Fail(errWorkerClosed)
+	}
+	w.starve(errWorkerClosed)
+	w.ports = nil
+	for e := w.active.Front(); e != nil; e = w.active.Front() {
+		if e.Value.abort(errWorkerClosed); e.Listed() {
+			Finish(e.Value, errWorkerClosed)
+		}
+	}
+	w.Leave()
+
+	for w.repeats.Len() > 0 {
+		w.repeats.Pop()
+	}
+	for w.doChores(); w.callbacks.Len() > 0 || w.waiting.Load() > 0; w.doChores() {
+		runtime.Gosched() // a Post may be between its count and its push
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,183 @@
+package events
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/fifo"
+)
+
+// EventID names a destination event within its rank. It holds the Worker's
+// number and a count, so ranks that create the same events in the same order get
+// the same ids, and need not exchange them.
+type EventID uint32
+
+const (
+	eventBits = 20
+	eventMask = 1<<eventBits - 1
+
+	// MaxEvents bounds a Worker's open events.
+	MaxEvents = 1 << 16
+
+	// earlyEvents is how many ids ahead of its creation an event can be raised.
+	earlyEvents = 1 << 16
+)
+
+// Worker returns the number of the Worker that owns the event.
+func (id EventID) Worker() int { return int(id >> eventBits) }
+
+// Event is a destination event: a count of the puts that named it and whose data
+// is visible here. It fires when the count reaches its goal. It belongs to its
+// Worker's owner.
+type Event struct {
+	count, goal uint64
+	worker      *Worker
+	id          EventID
+	closed      bool
+	waiters     fifo.List[*eventWait]
+}
+
+type eventTable struct {
+	open    []*Event // by the low bits of the id; at most half full
+	size    int
+	created EventID
+	early   map[EventID]uint64
+}
+
+var errEventClosed = fmt.Errorf("event: %w", hal.ErrClosed)
+
+// NewEvent returns an event that fires after n puts. Puts that named it before
+// it was created count too.
+func (w *Worker) NewEvent(n int) (*Event, error) {
+	t := &w.events
+	switch {
+	case w.closed:
+		return nil, errWorkerClosed
+	case n < 0:
+		return nil, fmt.Errorf("%w: an event for %d puts", hal.ErrInvalid, n)
+	case t.size == MaxEvents:
+		return nil, fmt.Errorf("%w: a Worker can have %d events open", hal.ErrFull, MaxEvents)
+	}
+	if t.size++; 2*t.size > len(t.open) {
+		old := t.open
+		t.open = make([]*Event, max(16, 2*len(old)))
+		for _, e := range old {
+			if e != nil {
+				*t.slot(e.id) = e
+			}
+		}
+	}
+	for {
+		t.created++
+		id := EventID(w.number)<<eventBits | t.created&eventMask
+		early := t.early[id]
+		delete(t.early, id)
+		if slot := t.slot(id); *slot == nil {
+			*slot = &Event{worker: w, id: id, count: early, goal: uint64(n)}
+			return *slot, nil
+		}
+	}
+}
+
+func (t *eventTable) slot(id EventID) **Event { return &t.open[int(id)&(len(t.open)-1)] }
+
+// raise counts puts. Those for an event that has been closed count for nothing.
+func (t *eventTable) raise(id EventID, n uint64) {
+	if len(t.open) > 0 {
+		if e := *t.slot(id); e != nil && e.id == id {
+			if e.count += n; e.waiters.Front() != nil {
+				e.notify()
+			}
+			return
+		}
+	}
+	if _, known := t.early[id]; known || (id-t.created-1)&eventMask < earlyEvents && len(t.early) < earlyEvents {
+		if t.early == nil {
+			t.early = make(map[EventID]uint64)
+		}
+		t.early[id] += n
+	}
+}
+
+// ID returns the value that a put names the event by.
+func (e *Event) ID() EventID { return e.id }
+
+// Count returns how many puts have landed in all, as of the last Advance.
+func (e *Event) Count() uint64 { return e.count }
+
+// Test reports whether the event had fired at the last Advance.
+func (e *Event) Test() bool { return e.count >= e.goal }
+
+// Rearm moves the goal n puts further. Puts that came early are not lost.
+func (e *Event) Rearm(n uint64) { e.goal += n }
+
+// Wait advances the Worker until the event has fired.
+func (e *Event) Wait(ctx context.Context) error {
+	_, err := WaitAny(ctx, e)
+	return err
+}
+
+// Close retires the event. Later puts that name it land, and are not counted.
+func (e *Event) Close() error {
+	if !e.closed {
+		t := &e.worker.events
+		e.closed, *t.slot(e.id) = true, nil
+		t.size--
+		e.notify()
+	}
+	return nil
+}
+
+// WaitAny advances the events' Worker until one has fired, and returns the index
+// of the first that has.
+func WaitAny(ctx context.Context, events ...*Event) (index int, err error) {
+	if err := checkEvents(events); err != nil {
+		return -1, err
+	}
+	if err := events[0].worker.Until(ctx, func() bool {
+		index, err = firstFired(events)
+		return index >= 0 || err != nil
+	}); err != nil {
+		return -1, err
+	}
+	return index, err
+}
+
+// WaitAll waits for every one of the events, which are all *Event or all *SharedEvent.
+func WaitAll[E interface{ Wait(context.Context) error }](ctx context.Context, events ...E) error {
+	for _, e := range events {
+		if err := e.Wait(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func checkEvents(events []*Event) error {
+	if len(events) == 0 || slices.ContainsFunc(events, func(e *Event) bool { return e == nil || e.worker != events[0].worker }) {
+		return fmt.Errorf("%w: a wait needs one or more events, all of one Worker", hal.ErrInvalid)
+	}
+	return nil
+}
+
+// firstFired returns -1 and no error if it is worth waiting on.
+func firstFired(events []*Event) (int, error) {
+	for i, e := range events {
+		if e.closed {
+			return -1, errEventClosed
+		}
+		if e.Test() {
+			return i, nil
+		}
+	}
+	return -1, events[0].worker.starved
+}
+
+// notify ends the waits that e has settled.
+func (e *Event) notify() {
+	for (e.closed || e.Test()) && e.waiters.Front() != nil {
+		e.waiters.Front().Value.settle()
+	}
+}

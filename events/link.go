@@ -1,0 +1,233 @@
+package events
+
+import (
+	"fmt"
+
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/fifo"
+)
+
+// Receiver is the layer that takes a Link's messages.
+type Receiver interface {
+	// Receive is lent one message. An error fails the Link.
+	Receive(imm uint32, data []byte) error
+
+	// Lost is called once, after the last message.
+	Lost(err error)
+}
+
+// Link is a Worker's connection to one endpoint. It is made on first use, and
+// belongs to the Worker's owner. A Link that has failed stays so; Worker.Link
+// then makes a new one.
+type Link struct {
+	worker  *Worker
+	meeting *meeting
+	port    *port
+	conn    hal.Conn
+	inline  int
+
+	up       bool // connected, and not failed
+	settled  bool // Connect has returned
+	err      error
+	receiver Receiver
+	send     [1]hal.Descriptor
+	event    [1]hal.Descriptor
+
+	// Sends wait apart from one-sided operations, since a peer that does not
+	// poll holds up only the former.
+	pending [2]fifo.List[*Deferred]
+	stalled fifo.Elem[*Link]
+}
+
+// Link returns the Worker's link to an endpoint, and starts to connect it if it is new.
+func (w *Worker) Link(to Endpoint) (*Link, error) {
+	if l := w.links[to]; l != nil {
+		return l, nil
+	}
+	n := w.node
+	if err := n.CheckRank(to.Rank); err != nil {
+		return nil, err
+	}
+	if to.Worker < 0 || to.Worker >= MaxWorkers {
+		return nil, fmt.Errorf("%w: worker %d, limit %d", hal.ErrRange, to.Worker, MaxWorkers-1)
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.workers[w.number] == nil || n.ctx.Err() != nil {
+		return nil, errWorkerClosed
+	}
+	m := n.meet(route{worker: w.number, to: to}, 0)
+	if m.link == nil {
+		w.newLink(m)
+	}
+	w.links[to] = m.link
+	return m.link, nil
+}
+
+// newLink gives m its link, from any goroutine that holds node.mu.
+func (w *Worker) newLink(m *meeting) {
+	l := &Link{worker: w, meeting: m}
+	l.stalled.Value, m.link = l, l
+	if n := len(w.freeConns) - 1; n >= 0 {
+		l.conn, w.freeConns = w.freeConns[n], w.freeConns[:n]
+		w.conns[l.conn] = l
+	} else {
+		l.conn, w.conns = hal.Conn(len(w.conns)), append(w.conns, l)
+	}
+	l.send[0].Conn = l.conn
+	l.event[0] = hal.Descriptor{Op: hal.OpPut, Flags: hal.RaiseEvent, Conn: l.conn}
+	l.port = &w.ports[w.node.Route(m.route.to.Rank)]
+	l.inline = l.port.inline
+	w.connecting.Add(1)
+}
+
+// Peer returns the endpoint at the other end.
+func (l *Link) Peer() Endpoint { return l.meeting.route.to }
+
+// Err returns why the Link has failed, or nil.
+func (l *Link) Err() error { return l.err }
+
+// Inline returns the size of the largest message that TrySend takes.
+func (l *Link) Inline() int { return l.inline }
+
+// Receiver returns the layer that takes the Link's messages.
+func (l *Link) Receiver() Receiver {
+	if l.receiver == nil {
+		l.receiver = l.worker.attach(l)
+	}
+	return l.receiver
+}
+
+// TrySend copies header and data to the device as one message. It reports false
+// if the Link is not up or has no room; see Defer.
+func (l *Link) TrySend(imm uint32, header, data []byte) bool {
+	if !l.up {
+		return false
+	}
+	d := &l.send[0]
+	d.Imm, d.Header, d.Data = imm, header, data
+	taken := l.port.Post(l.send[:]) == 1
+	d.Data = nil
+	return taken
+}
+
+// TryRaise raises a destination event at the peer, after the caller's stores to
+// mapped memory. It reports false if the Link is not up or has no room.
+func (l *Link) TryRaise(event EventID) bool {
+	l.event[0].Imm = uint32(event)
+	return l.up && l.port.Post(l.event[:]) == 1
+}
+
+// Deferred is work that waits for room on a Link. These are the one pending
+// queue of the stack; a backend has none.
+type Deferred struct {
+	// Run tries again, and reports whether the work needs no more room. On a
+	// Link that has failed it must report true.
+	Run func() bool
+
+	place fifo.Elem[*Deferred]
+}
+
+// Defer has each Advance run d, which sends, until it is done. It does nothing
+// if d is waiting already.
+func (l *Link) Defer(d *Deferred) { l.wait(&l.pending[0], d) }
+
+func (l *Link) wait(list *fifo.List[*Deferred], d *Deferred) {
+	if d.place.Listed() {
+		return
+	}
+	d.place.Value = d
+	list.Push(&d.place)
+	if !l.stalled.Listed() {
+		l.worker.stalled.Push(&l.stalled)
+	}
+	l.worker.armed = false
+}
+
+// resume runs deferred work in order, and returns how much of it finished.
+func (l *Link) resume() (n int) {
+	if !l.up && l.err == nil {
+		return 0
+	}
+	for i := range l.pending {
+		list := &l.pending[i]
+		for e := list.Front(); e != nil && e.Value.Run(); e = list.Front() {
+			e.Remove()
+			n++
+		}
+	}
+	if l.pending[0].Front() == nil && l.pending[1].Front() == nil {
+		l.stalled.Remove()
+	}
+	return n
+}
+
+// connected takes the result of Connect.
+func (l *Link) connected(err error) {
+	l.settled = true
+	switch {
+	case l.worker.closed:
+	case err != nil:
+		l.worker.drain() // an earlier link may hold the peer's last messages
+		l.port = nil
+		l.Fail(err)
+		l.release()
+	case l.err != nil:
+		l.release()
+	default:
+		l.up = true
+	}
+}
+
+// Fail ends the Link with err. It must not be called from Receive.
+func (l *Link) Fail(err error) {
+	if l.err != nil {
+		return
+	}
+	w := l.worker
+	l.up, l.err = false, err
+	l.meeting.fail(err)
+	if w.links[l.Peer()] == l {
+		delete(w.links, l.Peer())
+	}
+	if l.settled && l.port != nil {
+		l.release()
+	}
+	l.resume()
+	if l.receiver != nil {
+		l.receiver.Lost(err)
+	}
+}
+
+// release disconnects a failed Link and frees its name.
+func (l *Link) release() {
+	w := l.worker
+	if l.port != nil {
+		l.port.Disconnect(l.conn)
+		w.armed = false
+	}
+	if int(l.conn) < len(w.byConn) {
+		w.byConn[l.conn] = nil
+	}
+	w.node.mu.Lock()
+	defer w.node.mu.Unlock()
+	w.conns[l.conn] = nil
+	w.freeConns = append(w.freeConns, l.conn)
+}
+
+// linkOf returns the Link that a port has named in a completion.
+func (w *Worker) linkOf(conn hal.Conn) *Link {
+	w.node.mu.Lock()
+	l := w.conns[conn]
+	w.node.mu.Unlock()
+	if l == nil || l.err != nil {
+		return nil
+	}
+	if grow := int(conn) + 1 - len(w.byConn); grow > 0 {
+		w.byConn = append(w.byConn, make([]*Link, grow)...)
+	}
+	l.up = true // whether or not Connect has returned yet
+	l.Receiver()
+	w.byConn[conn] = l
+	return l
+}

@@ -1,0 +1,213 @@
+package events
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/doorbell/doorbell/hal"
+)
+
+// Patience is how long a peer's first use of a Worker, a queue or a handler waits
+// for it to exist.
+const Patience = 10 * time.Second
+
+// ErrNotFound is wrapped when a peer names what does not exist within Patience.
+var ErrNotFound = errors.New("not found")
+
+// route names one end of a link. A Worker's link to itself has two ends in one
+// port, and the far one has side 1.
+type route struct {
+	worker int
+	to     Endpoint
+	side   uint8
+}
+
+// meeting is the handshake of one link, and then its record. It runs on a
+// goroutine, so a Worker is connected to while its owner is busy. Both ends do
+// the same whoever began, so two that begin at once simply meet.
+type meeting struct {
+	node  *Node
+	route route
+
+	// epoch counts the links that this route has had, so that the messages of a
+	// failed attempt are not taken for those of the next.
+	epoch uint32
+
+	ctx   context.Context
+	fail  context.CancelCauseFunc
+	inbox chan []byte
+	link  *Link // guarded by node.mu; nil until the Worker exists
+}
+
+// A note is a meeting's message. Its body is a Swap's bytes or a refusal's reason.
+type note struct {
+	Kind     uint8
+	Side     uint8
+	From, To uint16
+	Epoch    uint32
+}
+
+const (
+	noteBegin = iota
+	noteSwap
+	noteFailed   // the link is over, for the reason given
+	noteNotFound // the Worker does not exist
+)
+
+// meet returns the live meeting of a route, or starts one of at least that
+// epoch. The caller holds mu.
+func (n *Node) meet(r route, epoch uint32) *meeting {
+	if m := n.meetings[r]; m != nil {
+		if m.ctx.Err() == nil && m.epoch >= epoch {
+			return m
+		}
+		m.fail(fmt.Errorf("%v: %w: it has connected anew", r.to, hal.ErrPeerLost))
+		epoch = max(epoch, m.epoch+1)
+	}
+	m := &meeting{node: n, route: r, epoch: epoch, inbox: make(chan []byte, 2)}
+	m.ctx, m.fail = context.WithCancelCause(n.peer(r.to.Rank).ctx)
+	n.meetings[r] = m
+	if n.ctx.Err() == nil {
+		n.routines.Go(m.run)
+	}
+	return m
+}
+
+func (m *meeting) run() {
+	m.send(noteBegin, nil)
+	link, err := m.await()
+	if err == nil {
+		err = link.port.Connect(m.ctx, link.conn, m)
+		if cause := context.Cause(m.ctx); err != nil && cause != nil {
+			err = cause
+		} else if err != nil {
+			err = fmt.Errorf("connecting to %v: %w", m.route.to, err)
+		}
+		link.worker.Schedule(func() { link.connected(err) })
+		link.worker.connecting.Done()
+	}
+	if err != nil {
+		m.fail(err)
+	}
+	context.AfterFunc(m.ctx, func() { m.ended(link) })
+}
+
+// ended tells the peer, and the link if there is one, that the meeting is over.
+func (m *meeting) ended(link *Link) {
+	n, err := m.node, context.Cause(m.ctx)
+	if n.ctx.Err() != nil {
+		return // the Workers are closing, and deliver their last sends first
+	}
+	if link != nil {
+		link.worker.Schedule(func() { link.worker.drain(); link.Fail(err) })
+	}
+	switch {
+	case n.Peer(m.route.to.Rank).Err() != nil:
+	case link == nil && errors.Is(err, ErrNotFound):
+		m.send(noteNotFound, nil)
+	default:
+		m.send(noteFailed, []byte(err.Error()))
+	}
+}
+
+// await waits for the meeting's Worker to exist, and returns its link.
+func (m *meeting) await() (*Link, error) {
+	n, number := m.node, m.route.worker
+	timeout := time.NewTimer(Patience)
+	defer timeout.Stop()
+	for {
+		n.mu.Lock()
+		created, born := number < len(n.workers), n.born
+		if m.link == nil && created && n.workers[number] != nil {
+			n.workers[number].newLink(m)
+		}
+		link := m.link
+		n.mu.Unlock()
+		switch {
+		case link != nil:
+			return link, nil
+		case created:
+			return nil, errWorkerClosed
+		}
+		select {
+		case <-born:
+		case <-m.ctx.Done():
+			return nil, context.Cause(m.ctx)
+		case <-timeout.C:
+			return nil, ErrNotFound
+		}
+	}
+}
+
+func (m *meeting) send(kind uint8, body []byte) {
+	n, r := m.node, m.route
+	h := note{Kind: kind, From: uint16(r.worker), To: uint16(r.to.Worker), Epoch: m.epoch}
+	if r.to == (Endpoint{n.Rank, r.worker}) {
+		h.Side = 1 - r.side
+	}
+	msg, _ := binary.Append(nil, binary.LittleEndian, h) // its size is fixed
+	msg = append(msg, body[:min(len(body), hal.MaxSwap)]...)
+	if r.to.Rank == n.Rank {
+		n.Receive(n.Rank, msg)
+	} else {
+		n.Send(r.to.Rank, msg)
+	}
+}
+
+// Swap implements hal.Handshake.
+func (m *meeting) Swap(ctx context.Context, mine []byte) ([]byte, error) {
+	if len(mine) > hal.MaxSwap {
+		return nil, fmt.Errorf("%w: a handshake message of %d bytes, limit %d", hal.ErrTooLarge, len(mine), hal.MaxSwap)
+	}
+	m.send(noteSwap, mine)
+	select {
+	case theirs := <-m.inbox:
+		return theirs, nil
+	case <-ctx.Done():
+	}
+	// A peer may finish, send and leave before this end has run again.
+	select {
+	case theirs := <-m.inbox:
+		return theirs, nil
+	default:
+		return nil, context.Cause(ctx)
+	}
+}
+
+// Receive takes a message that a rank's Node passed to Config.Send. It does not
+// block or keep msg.
+func (n *Node) Receive(rank int, msg []byte) {
+	var h note
+	size, err := binary.Decode(msg, binary.LittleEndian, &h)
+	if err != nil || h.From >= MaxWorkers || h.To >= MaxWorkers || h.Side != 0 && rank != n.Rank {
+		n.Lose(rank, fmt.Errorf("%w: a malformed handshake message", hal.ErrProtocol), true)
+		return
+	}
+	r, body := route{int(h.To), Endpoint{rank, int(h.From)}, h.Side}, msg[size:]
+
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	m := n.meetings[r]
+	if h.Kind == noteBegin && (m == nil || h.Epoch > m.epoch) {
+		n.meet(r, h.Epoch)
+	}
+	if m == nil || m.epoch != h.Epoch {
+		return
+	}
+	switch h.Kind {
+	case noteSwap:
+		select {
+		case m.inbox <- slices.Clone(body):
+		default: // a peer can be one Swap ahead, and no more
+			m.fail(fmt.Errorf("%v: %w: too many handshake messages", r.to, hal.ErrProtocol))
+		}
+	case noteFailed:
+		m.fail(fmt.Errorf("%v: %w: it says %q", r.to, hal.ErrPeerLost, body))
+	case noteNotFound:
+		m.fail(fmt.Errorf("%v: %w: no such Worker was created within %v", r.to, ErrNotFound, Patience))
+	}
+}

@@ -1,0 +1,173 @@
+// Package events makes progress. A [Worker] polls its ports and completes
+// requests for one goroutine; a [Shared] lets any number of goroutines use one.
+// Counters and destination events are here too.
+//
+// Programs get their Workers from package doorbell. [Node], [Link], [Op] and
+// the functions beside [Begin] are for the layers that are built on them.
+package events
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/doorbell/doorbell/hal"
+)
+
+// MaxWorkers bounds the Workers that one process creates; their numbers are not reused.
+const MaxWorkers = 1 << 12
+
+// Endpoint names a Worker of a job. Worker 0 is the one behind the Shared API,
+// and the others are numbered in order of creation.
+type Endpoint struct{ Rank, Worker int }
+
+func (e Endpoint) String() string {
+	if e.Worker == 0 {
+		return fmt.Sprintf("rank %d", e.Rank)
+	}
+	return fmt.Sprintf("rank %d, worker %d", e.Rank, e.Worker)
+}
+
+// Config is what a Node needs from whoever found its peers.
+type Config struct {
+	Rank, Size int
+	Job        uint64 // tells this job from others
+
+	// Devices are open, the best first. The Node does not close them.
+	Devices []hal.Device
+
+	// Route returns the index of the device that reaches a rank.
+	Route func(rank int) int
+
+	// Send queues msg for the Receive of another rank's Node, in order, and does
+	// not block. If it cannot be delivered, Lose is called.
+	Send func(rank int, msg []byte)
+}
+
+// Node is one process of a job: its Workers, and what it knows of its peers. It
+// is safe for concurrent use.
+type Node struct {
+	Config
+
+	ctx      context.Context
+	stop     context.CancelCauseFunc
+	death    context.Context
+	die      context.CancelCauseFunc
+	routines sync.WaitGroup
+
+	mu       sync.Mutex
+	workers  []*Worker     // nil once closed
+	born     chan struct{} // closed and replaced when a Worker is created
+	peers    map[int]*peer
+	lost     int
+	meetings map[route]*meeting
+}
+
+type peer struct {
+	ctx  context.Context
+	lose context.CancelCauseFunc
+}
+
+var errJobClosed = fmt.Errorf("job: %w", hal.ErrClosed)
+
+// NewNode returns a Node with no Workers.
+func NewNode(config Config) *Node {
+	n := &Node{Config: config, born: make(chan struct{}), peers: make(map[int]*peer), meetings: make(map[route]*meeting)}
+	n.ctx, n.stop = context.WithCancelCause(context.Background())
+	n.death, n.die = context.WithCancelCause(context.Background())
+	return n
+}
+
+// CheckRank returns the error, if any, of naming that rank.
+func (n *Node) CheckRank(rank int) error {
+	if rank < 0 || rank >= n.Size {
+		return fmt.Errorf("%w: rank %d in a job of %d", hal.ErrRange, rank, n.Size)
+	}
+	return nil
+}
+
+// Peer returns a context that ends when that rank is lost or the Node is closed,
+// with the reason as its cause.
+func (n *Node) Peer(rank int) context.Context {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.peer(rank).ctx
+}
+
+func (n *Node) peer(rank int) *peer {
+	p := n.peers[rank]
+	if p == nil {
+		p = new(peer)
+		p.ctx, p.lose = context.WithCancelCause(n.ctx)
+		n.peers[rank] = p
+	}
+	return p
+}
+
+// Death returns a context that ends when some rank has died.
+func (n *Node) Death() context.Context { return n.death }
+
+// Lose fails all that involves a rank, once its messages have been delivered.
+// It died if it is known not to have closed its job.
+func (n *Node) Lose(rank int, reason error, died bool) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	err := fmt.Errorf("rank %d: %w: %w", rank, hal.ErrPeerLost, reason)
+	if p := n.peer(rank); p.ctx.Err() == nil {
+		p.lose(err)
+		n.lost++
+	}
+	if died {
+		n.die(err)
+	}
+	for _, w := range n.workers {
+		if err := n.starved(); err != nil && w != nil {
+			w.Schedule(func() { w.starve(err) })
+		}
+	}
+}
+
+func (n *Node) starved() error {
+	if n.lost < n.Size-1 {
+		return nil
+	}
+	return context.Cause(n.death)
+}
+
+// NewWorker creates the next Worker, with a port on each device.
+func (n *Node) NewWorker() (*Worker, error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	switch {
+	case n.ctx.Err() != nil:
+		return nil, errJobClosed
+	case len(n.workers) == MaxWorkers:
+		return nil, fmt.Errorf("%w: a process can create %d Workers", hal.ErrFull, MaxWorkers)
+	}
+	w, err := newWorker(n, len(n.workers))
+	if err != nil {
+		return nil, err
+	}
+	n.workers = append(n.workers, w)
+	close(n.born)
+	n.born = make(chan struct{})
+	return w, nil
+}
+
+// Close closes the Workers that are still open, and counts as a use of each.
+// The caller has closed any Shared.
+func (n *Node) Close() error {
+	n.mu.Lock()
+	n.stop(errJobClosed)
+	workers := append([]*Worker(nil), n.workers...)
+	n.mu.Unlock()
+	var errs []error
+	for _, w := range workers {
+		if w != nil {
+			errs = append(errs, w.closeForOwner())
+		}
+	}
+	n.routines.Wait()
+	return errors.Join(errs...)
+}

@@ -1,0 +1,188 @@
+package events
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/fifo"
+)
+
+// Request follows one operation of a Worker. The caller owns it, passes it to a
+// non-blocking call, and may use it again once it is done. The zero Request is
+// done. If the call itself returns an error, the Request is left alone.
+type Request struct {
+	// OnReusable, if set, runs when the operation's buffer is the caller's again.
+	// OnDone runs after it, when the operation has ended: for a put, when the
+	// target can see the data. Both run in Advance, never in the starting call,
+	// and on failure too. They may use the Worker; OnDone may reuse the Request.
+	OnReusable, OnDone func(*Request)
+
+	err      error
+	state    requestState
+	anyPeer  bool
+	promised bool
+	cause    error // stands in for hal.ErrCanceled
+
+	worker   *Worker
+	canceler Canceler
+	counter  *Counter
+	shared   *SharedRequest
+	active   fifo.Elem[*Request]
+}
+
+type requestState uint8
+
+const (
+	requestDone requestState = iota
+	requestActive
+	requestReusable
+	requestEnded // OnDone has yet to run
+)
+
+// Done reports whether the operation has ended. It makes no progress.
+func (r *Request) Done() bool { return r.state == requestDone }
+
+// Reusable reports whether the operation's buffer is the caller's again.
+func (r *Request) Reusable() bool { return r.state != requestActive }
+
+// Err returns how the operation ended, or nil before then.
+func (r *Request) Err() error { return r.err }
+
+// Cancel hurries the operation to its end, which is context.Canceled unless it
+// had finished. Wait for the Request as usual. A cancelled put may have landed.
+func (r *Request) Cancel() { r.abort(hal.ErrCanceled) }
+
+func (r *Request) abort(cause error) {
+	if r.active.Listed() && r.cause == nil {
+		r.cause = cause
+		r.canceler.Cancel()
+	}
+}
+
+// Canceler is a layer's operation.
+type Canceler interface {
+	// Cancel makes the operation call Finish within hal.CancelTimeout, with
+	// hal.ErrCanceled if that cut it short.
+	Cancel()
+}
+
+var errActive = fmt.Errorf("%w: the request is still in use", hal.ErrInvalid)
+
+// Begin ties r, which may be nil, to an operation that will call Finish.
+func Begin(w *Worker, r *Request, op Canceler) error {
+	switch {
+	case w.closed:
+		return errWorkerClosed
+	case r == nil:
+		return nil
+	case r.state != requestDone:
+		return errActive
+	}
+	r.state, r.err, r.cause, r.anyPeer = requestActive, nil, nil, false
+	r.worker, r.canceler, r.active.Value = w, op, r
+	w.active.Push(&r.active)
+	if r.counter != nil {
+		r.counter.pending++
+	}
+	return nil
+}
+
+// AwaitAnyPeer notes that r, which has begun, waits for no rank in particular.
+// It fails when Worker.Starved does.
+func AwaitAnyPeer(r *Request) {
+	r.anyPeer = true
+	if err := r.worker.starved; err != nil {
+		r.abort(err)
+	}
+}
+
+// Promise notes that r, which has begun, is for work that the program has been
+// told is done. Worker.Close waits for it, and reports it if it must drop it.
+func Promise(r *Request) {
+	r.promised = true
+	r.worker.promises++
+}
+
+// Instant reports whether an operation that ends within its call needs no Begin
+// and Finish for r, which may be nil.
+func Instant(r *Request) bool {
+	return r == nil || r.state == requestDone && r.err == nil &&
+		r.OnReusable == nil && r.OnDone == nil && r.counter == nil && r.shared == nil
+}
+
+// Release gives the buffer of r's operation back before the operation ends.
+func Release(r *Request) {
+	if r != nil && r.state == requestActive {
+		r.state = requestReusable
+		if r.OnReusable != nil {
+			r.worker.call(callback{request: r, reusable: true})
+		}
+	}
+}
+
+// Finish ends r, which may be nil.
+func Finish(r *Request, err error) {
+	if r == nil {
+		return
+	}
+	if r.cause != nil && errors.Is(err, hal.ErrCanceled) {
+		err = r.cause
+	}
+	if r.active.Remove(); r.promised {
+		r.promised = false
+		r.worker.promises--
+	}
+	r.err, r.canceler = err, nil
+	Release(r)
+	if r.OnDone != nil || r.OnReusable != nil {
+		r.state = requestEnded
+		r.worker.call(callback{request: r})
+		return
+	}
+	r.end()
+}
+
+func (r *Request) end() {
+	r.state = requestDone
+	if r.counter != nil {
+		r.counter.count(r)
+	} else if r.shared != nil {
+		r.shared.finish(r.err)
+	}
+}
+
+// Counter counts operations of one Worker as they end, for a caller that does
+// not care which. The zero Counter is ready.
+type Counter struct {
+	pending int
+	value   uint64
+	err     error
+	free    fifo.Free[Request]
+}
+
+// Request returns a request for one operation. Pass it on and do not keep it.
+func (c *Counter) Request() *Request {
+	if r := c.free.Get(); r != nil {
+		return r
+	}
+	return &Request{counter: c}
+}
+
+// Value returns how many operations have ended, well or not.
+func (c *Counter) Value() uint64 { return c.value }
+
+// Pending returns how many operations have started and not ended.
+func (c *Counter) Pending() int { return c.pending }
+
+// Err returns the first error that an operation ended with.
+func (c *Counter) Err() error { return c.err }
+
+func (c *Counter) count(r *Request) {
+	c.pending--
+	c.value++
+	if c.err == nil {
+		c.err = r.err
+	}
+	c.free.Put(r)
+}

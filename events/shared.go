@@ -1,0 +1,148 @@
+package events
+
+import (
+	"sync/atomic"
+
+	"github.com/doorbell/doorbell/internal/order"
+	"github.com/doorbell/doorbell/internal/spin"
+)
+
+// Shared lets any number of goroutines use one Worker, and keeps it advancing.
+// A caller that finds the Worker free runs its operation at once; the others
+// hand theirs to the holder. A goroutine advances it when no caller does, and
+// sleeps when there is nothing to do.
+//
+// Advance and NewEvent are for programs. The other methods are for layers.
+type Shared struct {
+	held    atomic.Bool
+	worker  *Worker
+	standby spin.Standby
+	lender  chan struct{} // set while the holder has the lock on loan
+}
+
+// Share takes a Worker over from its owner.
+func Share(w *Worker) *Shared {
+	s := &Shared{worker: w}
+	s.standby.Start((*progress)(s), w.bell)
+	return s
+}
+
+// Node returns the process that the Shared is in.
+func (s *Shared) Node() *Node { return s.worker.node }
+
+// Advance advances the Worker unless it is busy. No program has to call it.
+func (s *Shared) Advance() int {
+	if !s.TryLock() {
+		return 0
+	}
+	defer s.Unlock()
+	return s.poll()
+}
+
+func (s *Shared) poll() int {
+	s.standby.Polled()
+	return s.worker.poll()
+}
+
+// TryLock takes the Worker if it is free. It first runs what was handed over,
+// so that each goroutine's operations keep their order.
+func (s *Shared) TryLock() bool {
+	if s.held.Load() || !s.held.CompareAndSwap(false, true) {
+		return false
+	}
+	if s.worker.inbox.Load() != nil {
+		s.worker.runTasks()
+	}
+	return true
+}
+
+// Unlock frees the Worker, unless work was handed over meanwhile, which it runs.
+func (s *Shared) Unlock() {
+	if s.lender != nil {
+		close(s.lender)
+		return
+	}
+	for {
+		if !s.worker.armed {
+			s.standby.Disarmed()
+		}
+		s.held.Store(false)
+		if s.worker.inbox.Load() == nil || !s.TryLock() {
+			return
+		}
+	}
+}
+
+// Lock waits for the Worker and returns it.
+func (s *Shared) Lock() *Worker {
+	if !s.TryLock() {
+		s.waitForLock()
+	}
+	return s.worker
+}
+
+// waitForLock cannot be starved: after a brief spin it joins the queue of
+// handed-over work, and the holder passes the lock to it in its turn.
+func (s *Shared) waitForLock() {
+	for range spin.Brief {
+		if order.Pause(); s.TryLock() {
+			return
+		}
+	}
+	lent, returned := make(chan struct{}), make(chan struct{})
+	s.worker.push(&task{run: func() {
+		outer := s.lender // the holder may itself have the lock on loan
+		s.lender = returned
+		close(lent)
+		<-returned
+		s.lender = outer
+	}})
+	go s.Advance() // in case the holder left before the push
+	<-lent
+}
+
+// handOver has the holder run t, or runs it if there is no holder.
+func (s *Shared) handOver(t *task) {
+	s.worker.push(t)
+	if s.TryLock() {
+		s.Unlock()
+	}
+}
+
+// Spin advances the Worker until try, which runs under the lock, reports true.
+// It gives up after a few microseconds, which a round trip between cores is well within.
+func (s *Shared) Spin(try func() bool) bool {
+	polls := 0
+	for ; !s.TryLock(); polls++ {
+		if polls == spin.Brief {
+			return false
+		}
+		order.Pause()
+	}
+	done := try()
+	for ; !done && polls < spin.Brief; polls++ {
+		if s.poll() == 0 {
+			order.Pause()
+		} else {
+			done = try()
+		}
+	}
+	s.Unlock()
+	return done
+}
+
+// Close closes the Worker and ends the progress goroutine. Calls that are under
+// way, and later ones, fail with hal.ErrClosed.
+func (s *Shared) Close() error {
+	s.standby.Stop()
+	defer s.Unlock()
+	return s.Lock().Close()
+}
+
+// progress is the Shared as its goroutine sees it.
+type progress Shared
+
+func (p *progress) TryLock() bool { return p.held.CompareAndSwap(false, true) }
+func (p *progress) Unlock()       { (*Shared)(p).Unlock() }
+func (p *progress) Step() bool    { return p.worker.poll() > 0 }
+func (p *progress) Arm() bool     { return p.worker.arm() }

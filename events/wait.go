@@ -1,0 +1,84 @@
+package events
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/order"
+	"github.com/doorbell/doorbell/internal/spin"
+)
+
+// Wait advances the Worker until r is done, and returns its error. If ctx ends
+// first, Wait cancels r and still waits, so r's buffer is free when it returns.
+func (w *Worker) Wait(ctx context.Context, r *Request) error {
+	if r.state == requestDone {
+		return r.err
+	}
+	return w.wait(ctx, r)
+}
+
+func (w *Worker) wait(ctx context.Context, r *Request) error {
+	if r.worker != w {
+		return fmt.Errorf("%w: the request belongs to another Worker", hal.ErrInvalid)
+	}
+	err := w.Until(ctx, r.Done)
+	if !r.Done() {
+		w.Enter()
+		r.abort(err)
+		w.Leave()
+		if err = w.Until(context.Background(), r.Done); !r.Done() {
+			return err
+		}
+	}
+	return r.err
+}
+
+// WaitCounter advances the Worker until c has counted n operations or one has
+// failed. If ctx ends first, the operations go on.
+func (w *Worker) WaitCounter(ctx context.Context, c *Counter, n uint64) error {
+	if err := w.Until(ctx, func() bool { return c.value >= n || c.err != nil }); err != nil {
+		return err
+	}
+	return c.err
+}
+
+// Until advances the Worker until done reports true, ctx ends or the Worker is
+// closed. It sleeps while there is no work, so done should depend only on what
+// Advance changes.
+func (w *Worker) Until(ctx context.Context, done func() bool) error {
+	for range spin.Brief {
+		if done() {
+			return nil
+		}
+		if w.poll() == 0 {
+			order.Pause()
+		}
+	}
+	if w.life.CompareAndSwap(lifeOpen, lifeWaiting) {
+		defer func() {
+			if !w.life.CompareAndSwap(lifeWaiting, lifeOpen) {
+				_ = w.Close() // on behalf of Node.Close
+			}
+		}()
+	}
+	var backoff spin.Backoff
+	backoff.SkipBrief()
+	for !done() {
+		switch {
+		case ctx.Err() != nil:
+			return ctx.Err()
+		case w.life.Load() >= lifeAsked:
+			return errWorkerClosed
+		case w.poll() > 0:
+			backoff.Reset()
+		case backoff.Wait() || done() || !w.arm():
+		default:
+			select {
+			case <-w.bell:
+			case <-ctx.Done():
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,259 @@
+package events
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"sync"
+	"sync/atomic"
+
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/fifo"
+	"github.com/doorbell/doorbell/internal/order"
+	"github.com/doorbell/doorbell/internal/spin"
+)
+
+// Worker is an endpoint that one goroutine owns, as it would a bufio.Writer. It
+// takes no locks, and moves only while its owner calls Advance or waits. Use
+// from two goroutines at once panics, where it is noticed. Only Post is safe
+// from others.
+type Worker struct {
+	inUse  bool
+	closed bool
+	armed  bool // the bell will ring when there is work
+	idle   uint // calls of Advance in a row that found nothing
+
+	ports  []port
+	byConn []*Link
+	batch  [64]hal.Completion
+
+	node   *Node
+	number int
+	bell   hal.Bell
+	attach func(*Link) Receiver
+
+	links   map[Endpoint]*Link
+	stalled fifo.List[*Link]
+	broken  []brokenLink
+
+	posted      []*Op // by cookie, less one
+	freeCookies []uint64
+	active      fifo.List[*Request]
+	promises    int
+	starved     error
+	events      eventTable
+	chores
+
+	// Guarded by node.mu, since peers' connections are set up by other goroutines.
+	conns      []*Link
+	freeConns  []hal.Conn
+	connecting sync.WaitGroup
+
+	life  atomic.Int32
+	ended chan struct{} // closed at the end of Close
+}
+
+type port struct {
+	hal.Port
+	inline int
+}
+
+type brokenLink struct {
+	link *Link
+	err  error
+}
+
+var errWorkerClosed = fmt.Errorf("worker: %w", hal.ErrClosed)
+
+func newWorker(n *Node, number int) (*Worker, error) {
+	w := &Worker{node: n, number: number, bell: hal.NewBell(), links: make(map[Endpoint]*Link), ended: make(chan struct{})}
+	w.attach = func(*Link) Receiver { return deaf{} }
+	w.starved = n.starved()
+	for _, device := range n.Devices {
+		p, err := device.NewPort(w.bell)
+		if err != nil {
+			for _, p := range w.ports {
+				err = errors.Join(err, p.Close())
+			}
+			return nil, err
+		}
+		w.ports = append(w.ports, port{p, device.Info().Limits.Inline})
+	}
+	return w, nil
+}
+
+type deaf struct{}
+
+func (deaf) Receive(uint32, []byte) error { return nil }
+func (deaf) Lost(error)                   {}
+
+// Endpoint returns the Worker's name in its job.
+func (w *Worker) Endpoint() Endpoint { return Endpoint{w.node.Rank, w.number} }
+
+// Node returns the process that the Worker is in.
+func (w *Worker) Node() *Node { return w.node }
+
+// Attach names the layer that takes messages. Call it before the first Advance.
+func (w *Worker) Attach(receiver func(*Link) Receiver) { w.attach = receiver }
+
+// Starved returns an error once nothing more can arrive: the Worker is closed,
+// or every other rank is lost and one of them has died.
+func (w *Worker) Starved() error { return w.starved }
+
+const concurrentUse = "doorbell: a Worker is in use by two goroutines at once; give each its own, or use the Shared API"
+
+// Enter and Leave go around a layer's use of the Worker, to notice a second goroutine.
+func (w *Worker) Enter() {
+	if w.inUse {
+		panic(concurrentUse)
+	}
+	w.inUse = true
+}
+
+// Leave ends what Enter began.
+func (w *Worker) Leave() {
+	if !w.inUse {
+		panic(concurrentUse)
+	}
+	w.inUse = false
+}
+
+// Closed reports whether the Worker has been closed.
+func (w *Worker) Closed() bool { return w.closed }
+
+// Advance makes progress without blocking: it polls the ports, posts what was
+// waiting for room, and runs callbacks and posted functions. It returns how many
+// things it did. Loops of Advance are paced, and let other threads run.
+func (w *Worker) Advance() int {
+	n := w.poll()
+	if n > 0 {
+		w.idle = 0
+		return n
+	}
+	order.Pause()
+	if w.idle++; w.idle%(4*spin.Brief) == 0 {
+		if w.idle%(64*spin.Brief) == 0 {
+			runtime.Gosched()
+		}
+		spin.Yield()
+	}
+	return 0
+}
+
+// Advancer is a Worker or a Shared.
+type Advancer interface{ Advance() int }
+
+// Advance advances several at once, and returns how many things they did. The
+// caller owns the Workers among them; a Shared that is busy is skipped.
+func Advance(all ...Advancer) (n int) {
+	for _, a := range all {
+		n += a.Advance()
+	}
+	return n
+}
+
+func (w *Worker) poll() (n int) {
+	w.Enter()
+	w.armed = false
+	for i := range w.ports {
+		n += w.pollPort(&w.ports[i])
+	}
+	for e := w.stalled.Front(); e != nil; {
+		l := e.Value
+		e = e.Next()
+		n += l.resume()
+	}
+	w.Leave()
+	if w.hasChores() {
+		n += w.doChores()
+	}
+	return n
+}
+
+func (w *Worker) pollPort(p *port) int {
+	n := p.Poll(w.batch[:])
+	for i := range w.batch[:n] {
+		switch c := &w.batch[i]; c.Kind {
+		case hal.Message:
+			var l *Link
+			if int(c.Conn) < len(w.byConn) {
+				l = w.byConn[c.Conn]
+			}
+			if l == nil {
+				if l = w.linkOf(c.Conn); l == nil {
+					continue
+				}
+			}
+			if !l.up {
+				continue
+			}
+			if err := l.receiver.Receive(c.Imm, c.Data); err != nil {
+				w.doom(l, err)
+			}
+		case hal.Event:
+			w.events.raise(EventID(c.Imm), c.Value)
+		case hal.Broken:
+			if l := w.linkOf(c.Conn); l != nil {
+				w.doom(l, c.Err)
+			}
+		default:
+			w.completed(c)
+		}
+	}
+	if len(w.broken) > 0 {
+		for _, b := range w.broken {
+			b.link.Fail(b.err)
+		}
+		w.broken = nil
+	}
+	return n
+}
+
+// doom fails l after the batch, whose messages Disconnect would take back.
+func (w *Worker) doom(l *Link, err error) {
+	l.up = false
+	if cause := context.Cause(l.meeting.ctx); cause != nil && errors.Is(err, hal.ErrPeerLost) {
+		err = cause
+	} else {
+		err = fmt.Errorf("%v: %w", l.Peer(), err)
+	}
+	w.broken = append(w.broken, brokenLink{l, err})
+}
+
+// drain takes what the ports hold, before a link to a peer that has gone is
+// given up. The bound is for other peers that keep sending.
+func (w *Worker) drain() {
+	for i := range w.ports {
+		for round := 0; round < 1<<12 && w.pollPort(&w.ports[i]) == len(w.batch); round++ {
+		}
+	}
+}
+
+// starve fails the waits that no rank is left to end.
+func (w *Worker) starve(err error) {
+	w.drain()
+	if w.starved = err; w.closed {
+		w.starved = errWorkerClosed
+	}
+	for e := w.active.Front(); e != nil; {
+		r := e.Value
+		if e = e.Next(); r.anyPeer {
+			r.abort(err)
+		}
+	}
+}
+
+// arm reports whether the owner may sleep on the bell. It follows a poll that found nothing.
+func (w *Worker) arm() bool {
+	if w.hasChores() {
+		return false
+	}
+	for i := range w.ports {
+		if !w.ports[i].Arm() {
+			return false
+		}
+	}
+	w.armed = true
+	return true
+}
