@@ -1,0 +1,253 @@
+package am
+
+import (
+	"encoding/binary"
+	"fmt"
+	"time"
+
+	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/fifo"
+	"github.com/doorbell/doorbell/internal/kernel"
+)
+
+// Message is a whole message. Its handler owns it until it calls Release.
+type Message struct {
+	Data   []byte
+	source *source
+}
+
+// Origin returns who sent m.
+func (m *Message) Origin() events.Endpoint { return m.source.peer.endpoint }
+
+// Release gives m's memory back, and its credit to the sender.
+func (m *Message) Release() {
+	s := m.source
+	s.channel.free.Put(m)
+	if s.owed++; s.owed >= s.channel.batch || s.credits == 0 {
+		s.repay()
+	}
+}
+
+// Channel receives the messages that are sent to one id.
+type Channel struct {
+	mux     *Mux
+	id      string
+	size    int
+	credits int
+	batch   int // how many credits are worth a frame while the sender still has some
+	handler func(*Message)
+	sources fifo.List[*source]
+	free    fifo.Free[Message]
+}
+
+// Handle opens a channel for messages of up to size bytes. Each stream may have
+// that many credits' worth of them unreleased. The handler runs inside Advance,
+// in each stream's order; it may send, but not wait or advance.
+func (m *Mux) Handle(id string, size, credits int, handler func(*Message)) (*Channel, error) {
+	switch {
+	case m.worker.Closed():
+		return nil, fmt.Errorf("worker: %w", hal.ErrClosed)
+	case size < 0 || credits < 1:
+		return nil, fmt.Errorf("%w: %d messages of %d bytes", hal.ErrInvalid, credits, size)
+	case size > MaxSize:
+		return nil, fmt.Errorf("%w: messages of %d bytes, limit %d", hal.ErrTooLarge, size, MaxSize)
+	case credits > MaxCredits:
+		return nil, fmt.Errorf("%w: %d messages per sender, limit %d", hal.ErrTooLarge, credits, MaxCredits)
+	case m.channels[id] != nil:
+		return nil, fmt.Errorf("%w: the name is taken", hal.ErrInvalid)
+	}
+	if err := checkID(id); err != nil {
+		return nil, err
+	}
+	c := &Channel{mux: m, id: id, size: size, credits: credits, batch: max(1, credits/4), handler: handler}
+	m.channels[id] = c
+	for early := m.early[id]; early != nil && early.Front() != nil; {
+		c.accept(early.Front().Value)
+	}
+	return c, nil
+}
+
+// Close ends the channel and fails its streams.
+func (c *Channel) Close() {
+	if c.mux.channels[c.id] == c {
+		delete(c.mux.channels, c.id)
+	}
+	for c.sources.Front() != nil {
+		c.sources.Front().Value.close(frameClosed)
+	}
+	c.free = fifo.Free[Message]{}
+}
+
+func (c *Channel) accept(s *source) {
+	s.leave()
+	s.channel, s.credits = c, c.credits
+	c.sources.Push(&s.place)
+	s.peer.reply(frameAccept, s)
+}
+
+// source is the receiving end of a stream.
+type source struct {
+	peer    *peer
+	channel *Channel // nil while it does not exist
+	credits int      // that the sender holds, or has spent on messages still to arrive
+	owed    int      // released, and not yet given back
+	partial *Message // of which filled bytes have come
+	filled  int
+
+	number   uint32
+	id       string
+	place    fifo.Elem[*source] // among the channel's sources, or the early ones
+	patience *time.Timer
+	repaying bool // a frameCredit is among the replies
+	dropped  bool
+}
+
+// fromSender takes any frame from a sender but a whole message that is in order.
+func (p *peer) fromSender(kind, number uint32, data []byte) error {
+	if grow := int(number) + 1 - len(p.sources); grow > 0 {
+		p.sources = append(p.sources, make([]*source, grow)...)
+	}
+	s := p.sources[number]
+	switch {
+	case kind == frameOpen && s == nil && len(data) <= MaxID && p.replies.Len() < 4*MaxStreams:
+		p.open(number, string(data))
+	case s == nil && kind != frameOpen: // sent before the peer heard that it was closed
+	case kind == frameBye:
+		s.close(frameClosed)
+	case kind == frameFirst && s.credits > 0 && s.partial == nil && len(data) >= 4:
+		size := int(binary.LittleEndian.Uint32(data))
+		if size > s.channel.size {
+			return protocolError("a message of %d bytes, limit %d", size, s.channel.size)
+		}
+		s.partial, s.filled = s.begin(size), 0
+		return s.fill(data[4:])
+	case kind == frameMore && s.partial != nil:
+		return s.fill(data)
+	case kind == frameAbort && s.partial != nil:
+		s.partial.Release()
+		s.partial = nil
+	default:
+		return protocolError("frame %d of %d bytes is out of place on stream %d", kind, len(data), number)
+	}
+	return nil
+}
+
+func (p *peer) open(number uint32, id string) {
+	m := p.mux
+	s := &source{peer: p, number: number, id: id}
+	s.place.Value, p.sources[number] = s, s
+	if c := m.channels[id]; c != nil {
+		c.accept(s)
+		return
+	}
+	if m.early[id] == nil {
+		m.early[id] = new(fifo.List[*source])
+	}
+	m.early[id].Push(&s.place)
+	s.patience = time.AfterFunc(events.Patience, func() {
+		m.worker.Schedule(func() {
+			if s.channel == nil && !s.dropped {
+				s.close(frameNotFound)
+			}
+		})
+	})
+}
+
+// begin spends a credit on a message of that size.
+func (s *source) begin(size int) *Message {
+	m := s.channel.free.Get()
+	if m == nil || cap(m.Data) < size {
+		m = s.channel.newMessage(size)
+	}
+	m.Data = m.Data[:size]
+	if m.source != s {
+		m.source = s
+	}
+	if s.credits--; s.credits == 0 && s.owed > 0 {
+		s.repay()
+	}
+	return m
+}
+
+// newMessage rounds up, so that messages of growing sizes allocate rarely.
+func (c *Channel) newMessage(size int) *Message {
+	return &Message{Data: make([]byte, min(c.size, max(64, size+size/4)))}
+}
+
+func (s *source) fill(data []byte) error {
+	m := s.partial
+	if len(data) > len(m.Data)-s.filled {
+		return protocolError("fragments run past the %d bytes of their message", len(m.Data))
+	}
+	kernel.Copy(m.Data[s.filled:], data)
+	if s.filled += len(data); s.filled == len(m.Data) {
+		s.partial = nil
+		s.channel.handler(m)
+	}
+	return nil
+}
+
+// repay returns the credits that are owed.
+func (s *source) repay() {
+	if !s.repaying && !s.dropped {
+		s.repaying = true
+		s.peer.reply(frameCredit, s)
+	}
+}
+
+func (s *source) close(kind uint32) {
+	s.drop()
+	s.peer.reply(kind, s)
+}
+
+// drop forgets the stream. Its messages that have arrived whole stay valid.
+func (s *source) drop() {
+	s.leave()
+	s.dropped, s.partial, s.peer.sources[s.number] = true, nil, nil
+}
+
+func (s *source) leave() {
+	s.place.Remove()
+	if s.patience == nil {
+		return
+	}
+	s.patience.Stop()
+	s.patience = nil
+	if early := s.peer.mux.early; early[s.id].Front() == nil {
+		delete(early, s.id)
+	}
+}
+
+// reply is a frame to a sender. A stream has at most one of each kind waiting.
+type reply struct {
+	kind   uint32
+	source *source
+}
+
+func (p *peer) reply(kind uint32, s *source) {
+	if p.replies.Push(reply{kind, s}); !p.sendReplies() {
+		p.link.Defer(&p.replier)
+	}
+}
+
+func (p *peer) sendReplies() bool {
+	for ; p.replies.Len() > 0; p.replies.Pop() {
+		r := p.replies.At(0)
+		s, body := r.source, p.header[:0]
+		switch r.kind {
+		case frameAccept:
+			body = binary.LittleEndian.AppendUint32(body, uint32(s.channel.credits))
+			body = binary.LittleEndian.AppendUint32(body, uint32(s.channel.size))
+		case frameCredit:
+			body = binary.LittleEndian.AppendUint32(body, uint32(s.owed))
+		}
+		if p.link.Err() == nil && !p.link.TrySend(imm(r.kind, s.number), nil, body) {
+			return false
+		}
+		if r.kind == frameCredit {
+			s.credits, s.owed, s.repaying = s.credits+s.owed, 0, false
+		}
+	}
+	return true
+}

@@ -1,0 +1,83 @@
+// Package dma is one-sided access to other ranks' memory: put, get and atomics,
+// which complete while the target's program is busy or asleep.
+//
+// A [Window] has a part on every rank. A [Region] is one rank's own, and a peer
+// that is given its key imports it as a [Remote]. All three are safe from any
+// goroutine; On gives the non-blocking form for a Worker. Programs get them from
+// package doorbell.
+//
+// Puts and gets that are under way together have no order, and neither have the
+// bytes within one.
+package dma
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/hal"
+)
+
+// Memory is the regions and windows of one process.
+type Memory struct {
+	shared *events.Shared
+	worker *events.Worker // the one behind shared
+	node   *events.Node
+
+	mu      sync.Mutex
+	closed  bool
+	regions map[*Region]struct{}
+	windows map[*Window]struct{}
+	imports sync.WaitGroup
+}
+
+var errJobClosed = fmt.Errorf("job: %w", hal.ErrClosed)
+
+// New returns an empty Memory, whose blocking calls run on shared.
+func New(shared *events.Shared) *Memory {
+	defer shared.Unlock()
+	return &Memory{
+		shared: shared, worker: shared.Lock(), node: shared.Node(),
+		regions: make(map[*Region]struct{}), windows: make(map[*Window]struct{}),
+	}
+}
+
+// Exposed reports whether peers can reach any memory of this process.
+func (m *Memory) Exposed() bool {
+	m.mu.Lock()
+	regions := slices.Collect(maps.Keys(m.regions))
+	m.mu.Unlock()
+	return slices.ContainsFunc(regions, (*Region).exposed)
+}
+
+// Close closes every window and region. The caller has closed the Node, so no
+// device uses their memory.
+func (m *Memory) Close() error {
+	m.mu.Lock()
+	m.closed = true
+	windows, regions := slices.Collect(maps.Keys(m.windows)), slices.Collect(maps.Keys(m.regions))
+	m.mu.Unlock()
+	for _, w := range windows {
+		w.release()
+	}
+	m.imports.Wait()
+	var errs []error
+	for _, r := range regions {
+		errs = append(errs, r.Close())
+	}
+	return errors.Join(errs...)
+}
+
+// locked runs f unless m is closed.
+func (m *Memory) locked(f func()) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.closed {
+		return errJobClosed
+	}
+	f()
+	return nil
+}

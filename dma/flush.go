@@ -1,0 +1,180 @@
+package dma
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/fifo"
+	"github.com/doorbell/doorbell/internal/order"
+)
+
+const allRanks = -1
+
+// mark is the place of an operation or a flush in a target's order. A flush has
+// passed a target when its mark is the oldest, so later operations cannot hold it up.
+type mark struct {
+	place  fifo.Elem[*mark]
+	op     *operation
+	flush  *flush
+	target *target
+	number uint64 // rises along the order
+}
+
+type flush struct {
+	view    *WorkerWindow
+	request *events.Request
+	marks   []mark
+	left    int
+	err     error
+}
+
+// failure is the errors on a target that no flush has reported. It keeps the one
+// of the earliest operation, and how far the others reach.
+type failure struct {
+	err         error
+	first, last uint64
+}
+
+func (t *target) append(m *mark) {
+	t.marks++
+	m.place.Value, m.target, m.number = m, t, t.marks
+	if t.order.Push(&m.place); !t.place.Listed() {
+		t.view.busy.Push(&t.place)
+	}
+}
+
+// settle takes an operation that has ended out of the order.
+func (t *target) settle(m *mark, err error) {
+	switch f := &t.failure; {
+	case err == nil:
+		t.view.settled()
+	case f.err == nil:
+		*f = failure{err, m.number, m.number} // it stays unsettled until it is reported
+	default:
+		if f.last = max(f.last, m.number); m.number < f.first {
+			f.err, f.first = err, m.number
+		}
+		t.view.settled()
+	}
+	m.place.Remove()
+	t.pass()
+}
+
+// pass lets the flushes at the front of the order go by.
+func (t *target) pass() {
+	reported := uint64(0)
+	for e := t.order.Front(); e != nil && e.Value.flush != nil; e = t.order.Front() {
+		m := e.Value
+		if e.Remove(); t.failure.err != nil && t.failure.first < m.number {
+			reported = m.number
+			m.flush.err = cmp.Or(m.flush.err, t.failure.err)
+		}
+		m.flush.passed()
+	}
+	if t.failure.err != nil && t.failure.last < reported {
+		t.failure.err = nil
+		t.view.settled()
+	}
+	if t.order.Front() == nil && t.failure.err == nil {
+		t.place.Remove()
+	}
+}
+
+// settled notes that a Flush of the Shared API has one thing less to look at.
+func (v *WorkerWindow) settled() {
+	if v == v.window.shared {
+		v.window.unsettled.Add(-1)
+	}
+}
+
+// refused keeps the error of a Start call that never began, for the next Flush.
+func (v *WorkerWindow) refused(rank int, err error) {
+	if rank >= 0 && rank < len(v.parts) {
+		var m mark
+		t := v.target(rank)
+		t.append(&m)
+		t.settle(&m, err)
+	} else if v.stray == nil {
+		v.stray = err
+	} else {
+		v.settled()
+	}
+}
+
+func (v *WorkerWindow) flush(rank int, r *events.Request) error {
+	if r == nil {
+		return fmt.Errorf("%w: a flush needs a request", hal.ErrInvalid)
+	}
+	order.Fence() // for what went through mapped memory
+	if v.busy.Front() == nil && v.stray == nil && v.instant(r) {
+		return nil
+	}
+	v.worker.Enter()
+	defer v.worker.Leave()
+	f := v.flushes.Get()
+	if f == nil {
+		f = &flush{view: v}
+	}
+	if err := events.Begin(v.worker, r, f); err != nil {
+		return err
+	}
+	if f.request, f.err, f.marks = r, v.stray, f.marks[:0]; v.stray != nil {
+		v.stray = nil
+		v.settled()
+	}
+	if rank == allRanks {
+		for e := v.busy.Front(); e != nil; e = e.Next() {
+			f.marks = append(f.marks, mark{flush: f, target: e.Value})
+		}
+	} else if t := v.target(rank); t.place.Listed() {
+		f.marks = append(f.marks, mark{flush: f, target: t})
+	}
+	f.left = len(f.marks) + 1
+	for i := range f.marks {
+		m := &f.marks[i]
+		m.target.append(m)
+		m.target.pass()
+	}
+	f.passed()
+	return nil
+}
+
+func (f *flush) passed() {
+	if f.left--; f.left == 0 {
+		f.finish(f.err)
+	}
+}
+
+func (f *flush) finish(err error) {
+	r := f.request
+	f.request, f.err = nil, nil
+	f.view.flushes.Put(f)
+	events.Finish(r, err)
+}
+
+// Cancel implements events.Canceler. An error that the flush has taken is not lost.
+func (f *flush) Cancel() {
+	for i := range f.marks {
+		f.marks[i].place.Remove()
+	}
+	f.finish(cmp.Or(f.err, hal.ErrCanceled))
+}
+
+// abandon cancels the flushed operations, and ends r when they have ended.
+func (v *WorkerWindow) abandon(r *events.Request) error {
+	var ops []*operation
+	for t := v.busy.Front(); t != nil; t = t.Next() {
+		for e := t.Value.order.Front(); e != nil; e = e.Next() {
+			if e.Value.op != nil {
+				ops = append(ops, e.Value.op)
+			}
+		}
+	}
+	for _, op := range slices.Backward(ops) {
+		op.Cancel()
+	}
+	return v.flush(allRanks, r)
+}

@@ -1,0 +1,193 @@
+package dma
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/fifo"
+	"github.com/doorbell/doorbell/internal/mapped"
+)
+
+// MaxPending bounds the operations that one Worker has under way on one window.
+const MaxPending = 1 << 18
+
+// access is the arguments of a put, a get or an atomic.
+type access struct {
+	op               hal.Op
+	rank, offset     int
+	data             []byte
+	raise            bool
+	event            events.EventID
+	operand, compare uint64
+	old              *uint64
+	flushed          bool // a Flush waits for it and reports its error
+}
+
+// target is what one Worker has under way on one part.
+type target struct {
+	view *WorkerWindow
+	part *part
+
+	link   *events.Link // the last one used, which leads to that worker
+	worker int
+
+	importing fifo.List[*operation] // they wait for the part to be imported
+	loading   bool
+
+	order   fifo.List[*mark] // flushed operations and flushes, the oldest first
+	marks   uint64
+	failure failure
+	place   fifo.Elem[*target]
+}
+
+// operation is an access that could not end within its call.
+type operation struct {
+	events.Op
+	access
+	target    *target
+	request   *events.Request
+	mark      mark
+	importing fifo.Elem[*operation]
+}
+
+func (v *WorkerWindow) target(rank int) *target {
+	if v.targets == nil {
+		v.targets = make([]*target, len(v.parts))
+	}
+	if v.targets[rank] == nil {
+		t := &target{view: v, part: &v.parts[rank]}
+		t.place.Value, v.targets[rank] = t, t
+	}
+	return v.targets[rank]
+}
+
+// start is the way that every access can take.
+func (v *WorkerWindow) start(a *access, r *events.Request) error {
+	p, err := v.window.part(a.rank)
+	if err != nil {
+		return err
+	}
+	if err := p.check(a.op, a.offset, len(a.data)); err != nil {
+		return err
+	}
+	v.worker.Enter()
+	defer v.worker.Leave()
+	if v.pending == MaxPending {
+		return fmt.Errorf("%w: %d operations are under way; flush", hal.ErrFull, MaxPending)
+	}
+	op := v.ops.Get()
+	if op == nil {
+		op = new(operation)
+		op.Owner, op.importing.Value, op.mark.op = op, op, op
+	}
+	if err := events.Begin(v.worker, r, op); err != nil {
+		return err
+	}
+	v.pending++
+	t := v.target(a.rank)
+	if op.access, op.target, op.request = *a, t, r; a.flushed {
+		t.append(&op.mark)
+	}
+	if remote := p.remote.Load(); remote != nil {
+		op.launch(remote)
+	} else {
+		t.importing.Push(&op.importing)
+		t.load()
+	}
+	return nil
+}
+
+func (t *target) load() {
+	if t.loading {
+		return
+	}
+	t.loading = true
+	t.part.load(t.view.window.memory, func(err error) {
+		t.view.worker.Schedule(func() { t.loaded(err) })
+	})
+}
+
+func (t *target) loaded(err error) {
+	t.loading = false
+	remote := t.part.remote.Load()
+	if err == nil && remote == nil {
+		t.load() // it has failed since, and now says why
+		return
+	}
+	for e := t.importing.Front(); e != nil; e = t.importing.Front() {
+		if e.Remove(); err != nil {
+			e.Value.Complete(0, err)
+		} else {
+			e.Value.launch(remote)
+		}
+	}
+}
+
+func (op *operation) launch(remote *hal.Remote) {
+	d, t := &op.Desc[0], op.target
+	*d = hal.Descriptor{
+		Op: op.op, Flags: hal.SignalRemote, Imm: uint32(op.event), Data: op.data,
+		Remote: remote, Offset: uint64(op.offset), Operand: op.operand, Compare: op.compare,
+	}
+	if op.op == hal.OpPut && op.request != nil && t.view != t.view.window.shared {
+		d.Flags |= hal.SignalLocal
+	}
+	if remote.Mapping != nil {
+		value, err := mapped.Do(d)
+		if err != nil {
+			err = t.part.blame(err)
+		}
+		if err != nil || !op.raise {
+			op.Complete(value, err)
+			return
+		}
+		events.Release(op.request)
+		d.Flags, d.Data, d.Remote = 0, nil, nil // only the event is left
+	}
+	if op.raise {
+		d.Flags |= hal.RaiseEvent
+	}
+	// Any port serves any region, so without an event the first Worker's will do.
+	if t.link == nil || t.link.Err() != nil || t.worker != op.event.Worker() {
+		link, err := t.view.worker.Link(events.Endpoint{Rank: t.part.rank, Worker: op.event.Worker()})
+		if err != nil {
+			op.Complete(0, err)
+			return
+		}
+		t.link, t.worker = link, op.event.Worker()
+	}
+	t.link.Submit(&op.Op)
+}
+
+// Reusable implements events.Completer.
+func (op *operation) Reusable() { events.Release(op.request) }
+
+// Complete implements events.Completer.
+func (op *operation) Complete(value uint64, err error) {
+	t, r := op.target, op.request
+	if op.old != nil && err == nil {
+		*op.old = value
+	}
+	flushed := op.flushed
+	op.access, op.Desc[0], op.request = access{}, hal.Descriptor{}, nil
+	t.view.pending--
+	t.view.ops.Put(op)
+	if flushed && errors.Is(err, hal.ErrCanceled) && !t.view.window.closed.Load() {
+		t.settle(&op.mark, nil) // whoever cancelled it knows
+	} else if flushed {
+		t.settle(&op.mark, err)
+	}
+	events.Finish(r, err)
+}
+
+// Cancel implements events.Canceler.
+func (op *operation) Cancel() {
+	if op.importing.Listed() {
+		op.importing.Remove()
+		op.Complete(0, hal.ErrCanceled)
+	} else {
+		op.Op.Cancel()
+	}
+}

@@ -1,0 +1,117 @@
+package dma
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/doorbell/doorbell/hal"
+)
+
+// Region is memory of this rank that peers can reach once they have its key.
+type Region struct {
+	memory *Memory
+
+	mu        sync.Mutex
+	bytes     []byte
+	handles   []*hal.Region // by device; all but the first come with the first Key
+	withdrawn bool
+	closed    bool
+}
+
+// Alloc returns a region of zeroed memory, of the kind that moves fastest.
+func (m *Memory) Alloc(size int, access hal.Access) (*Region, error) {
+	return m.adopt(m.node.Devices[0].Alloc(size, access))
+}
+
+// Register makes a region of the caller's memory, which may be any slice.
+func (m *Memory) Register(buf []byte, access hal.Access) (*Region, error) {
+	return m.adopt(m.node.Devices[0].Register(buf, access))
+}
+
+func (m *Memory) adopt(first *hal.Region, err error) (*Region, error) {
+	if err != nil {
+		return nil, err
+	}
+	r := &Region{memory: m, bytes: first.Bytes, handles: []*hal.Region{first}}
+	if err := m.locked(func() { m.regions[r] = struct{}{} }); err != nil {
+		_ = r.Close() // the device may have closed too
+		return nil, err
+	}
+	return r, nil
+}
+
+// Bytes returns the region's memory, or nil after Close. If it was allocated,
+// no slice of it may be touched after Close, of the region or of the job.
+func (r *Region) Bytes() []byte {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.bytes
+}
+
+// Key returns what a rank of this job needs to import the region.
+func (r *Region) Key() ([]byte, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.withdrawn {
+		return nil, fmt.Errorf("region: %w", hal.ErrClosed)
+	}
+	for _, d := range r.memory.node.Devices[len(r.handles):] {
+		h, err := d.Register(r.bytes, r.handles[0].Access)
+		if err != nil {
+			return nil, err
+		}
+		r.handles = append(r.handles, h)
+	}
+	return r.memory.encodeKey(r.handles), nil
+}
+
+func (r *Region) exposed() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return !r.withdrawn
+}
+
+// Withdraw makes the key stale. When it returns, no peer can change the bytes,
+// which stay where they are. The caller must not write to them during the call.
+func (r *Region) Withdraw() error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.deregister(0)
+}
+
+// deregister goes backwards, since the first device may move the pages that the
+// others have pinned.
+func (r *Region) deregister(from int) error {
+	var errs []error
+	for i, h := range slices.Backward(r.handles) {
+		if i >= from && !r.withdrawn {
+			if err := r.memory.node.Devices[i].Deregister(h); !errors.Is(err, hal.ErrClosed) {
+				errs = append(errs, err)
+			}
+		}
+	}
+	err := errors.Join(errs...)
+	r.withdrawn = err == nil
+	return err
+}
+
+// Close withdraws the region, and frees its memory if that was allocated. No
+// operation of this rank may still use that as its buffer.
+func (r *Region) Close() error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.closed {
+		return nil
+	}
+	var err error
+	if free := r.handles[0].Free; free != nil {
+		err = errors.Join(r.deregister(1), free())
+	} else {
+		err = r.deregister(0)
+	}
+	r.closed, r.withdrawn, r.bytes, r.handles = true, true, nil, nil
+	_ = r.memory.locked(func() { delete(r.memory.regions, r) })
+	return err
+}

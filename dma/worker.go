@@ -1,0 +1,148 @@
+package dma
+
+import (
+	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/fifo"
+	"github.com/doorbell/doorbell/internal/mapped"
+	"github.com/doorbell/doorbell/internal/order"
+)
+
+// WorkerWindow is a window as one Worker uses it. No call blocks. Each returns
+// an error, and does nothing, if its arguments are wrong. Otherwise the library
+// owns the buffer until the request says so; the request may be nil, and then
+// until a Flush has ended.
+type WorkerWindow struct {
+	parts  []part
+	worker *events.Worker
+	window *Window
+
+	targets []*target          // by rank, from the first operation that needs one
+	busy    fifo.List[*target] // those with something for a Flush to wait for or report
+	pending int
+	stray   error // of a Start call to no rank
+	ops     fifo.Free[operation]
+	flushes fifo.Free[flush]
+}
+
+// writable returns the mapping through which n bytes at offset can be stored, or nil.
+func writable(parts []part, rank, offset, n int) *hal.Mapping {
+	if uint(rank) < uint(len(parts)) {
+		return holding(parts[rank].writable.Load(), offset, n)
+	}
+	return nil
+}
+
+// readable is writable for loads.
+func readable(parts []part, rank, offset, n int) *hal.Mapping {
+	if uint(rank) < uint(len(parts)) {
+		return holding(parts[rank].readable.Load(), offset, n)
+	}
+	return nil
+}
+
+func holding(m *hal.Mapping, offset, n int) *hal.Mapping {
+	if m == nil || offset < 0 || n > len(m.Bytes)-offset {
+		return nil
+	}
+	return m
+}
+
+// instant reports whether an operation with r may end within its call, unrecorded.
+func (v *WorkerWindow) instant(r *events.Request) bool {
+	return !v.worker.Closed() && events.Instant(r)
+}
+
+// Put writes data at offset of a rank's part. The request is done when that rank can see it.
+func (v *WorkerWindow) Put(rank, offset int, data []byte, r *events.Request) error {
+	if m := writable(v.parts, rank, offset, len(data)); m != nil && v.instant(r) {
+		v.worker.Enter()
+		done := mapped.Put(m, offset, data)
+		if v.worker.Leave(); done {
+			if r != nil {
+				order.Fence()
+			}
+			return nil
+		}
+	}
+	return v.start(&access{op: hal.OpPut, rank: rank, offset: offset, data: data, flushed: true}, r)
+}
+
+// PutEvent is Put, and then raises a destination event of that rank.
+func (v *WorkerWindow) PutEvent(rank, offset int, data []byte, event events.EventID, r *events.Request) error {
+	if m := writable(v.parts, rank, offset, len(data)); m != nil && v.instant(r) && mapped.Put(m, offset, data) {
+		if v.tryRaise(rank, event) {
+			if r != nil {
+				order.Fence()
+			}
+			return nil
+		}
+		data = nil
+	}
+	return v.start(&access{op: hal.OpPut, rank: rank, offset: offset, data: data, raise: true, event: event, flushed: true}, r)
+}
+
+// tryRaise raises an event over the link that the last one to that rank took.
+func (v *WorkerWindow) tryRaise(rank int, event events.EventID) bool {
+	if rank >= len(v.targets) || v.targets[rank] == nil {
+		return false
+	}
+	t := v.targets[rank]
+	v.worker.Enter()
+	raised := t.link != nil && t.worker == event.Worker() && t.link.TryRaise(event)
+	v.worker.Leave()
+	return raised
+}
+
+// Get fills buf from offset of a rank's part.
+func (v *WorkerWindow) Get(rank, offset int, buf []byte, r *events.Request) error {
+	if m := readable(v.parts, rank, offset, len(buf)); m != nil && v.instant(r) {
+		v.worker.Enter()
+		done := mapped.Get(m, offset, buf)
+		if v.worker.Leave(); done {
+			return nil
+		}
+	}
+	return v.start(&access{op: hal.OpGet, rank: rank, offset: offset, data: buf, flushed: true}, r)
+}
+
+// FetchAdd adds delta to the 64-bit word at offset, a multiple of 8. Its former
+// value goes to *old unless that is nil.
+func (v *WorkerWindow) FetchAdd(rank, offset int, delta uint64, old *uint64, r *events.Request) error {
+	return v.atomic(hal.OpFetchAdd, rank, offset, delta, 0, old, r)
+}
+
+// CompareSwap stores value in the 64-bit word at offset, a multiple of 8, if that
+// equals expected. Its former value goes to *old unless that is nil.
+func (v *WorkerWindow) CompareSwap(rank, offset int, expected, value uint64, old *uint64, r *events.Request) error {
+	return v.atomic(hal.OpCompareSwap, rank, offset, value, expected, old, r)
+}
+
+func (v *WorkerWindow) atomic(op hal.Op, rank, offset int, operand, compare uint64, old *uint64, r *events.Request) error {
+	if m := writable(v.parts, rank, offset, 8); m != nil && offset%8 == 0 && v.instant(r) {
+		if value, done := mapped.Atomic(m, op, offset, operand, compare); done {
+			if old != nil {
+				*old = value
+			}
+			return nil
+		}
+	}
+	return v.start(&access{op: op, rank: rank, offset: offset, operand: operand, compare: compare, old: old, flushed: true}, r)
+}
+
+// Flush ends r once this Worker's earlier operations on that rank's part have
+// ended, with the first error among them. Cancelling r leaves them going on.
+func (v *WorkerWindow) Flush(rank int, r *events.Request) error {
+	if _, err := v.window.part(rank); err != nil {
+		return err
+	}
+	return v.flush(rank, r)
+}
+
+// FlushAll is Flush to every rank.
+func (v *WorkerWindow) FlushAll(r *events.Request) error {
+	if v.window.closed.Load() {
+		return v.window.errClosed()
+	}
+	return v.flush(allRanks, r)
+}

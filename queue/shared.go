@@ -1,0 +1,246 @@
+package queue
+
+import (
+	"context"
+	"iter"
+	"sync"
+
+	"github.com/doorbell/doorbell/am"
+	"github.com/doorbell/doorbell/events"
+)
+
+// Queue is the receiving end of a queue. Each message goes to one receiver.
+type Queue struct {
+	shared *events.Shared
+	queue  *WorkerQueue
+}
+
+// New creates a queue on the Worker behind shared. Programs call doorbell.Job.NewQueue.
+func New(shared *events.Shared, mux *am.Mux, name string, config Config) (*Queue, error) {
+	shared.Lock()
+	defer shared.Unlock()
+	q, err := NewOnWorker(mux, name, config)
+	if err != nil {
+		return nil, err
+	}
+	return &Queue{shared, q}, nil
+}
+
+// TryRecv is Recv that reports false instead of waiting.
+func (q *Queue) TryRecv(buf []byte) (Message, bool) {
+	m := Message{Data: buf}
+	for polled := false; ; polled = true {
+		q.shared.Lock()
+		ok := q.pop(&m)
+		q.shared.Unlock()
+		if ok {
+			return m, true
+		}
+		if polled || q.shared.Advance() == 0 {
+			return Message{}, false
+		}
+	}
+}
+
+// pop takes a message if one is waiting. The caller holds the Worker.
+func (q *Queue) pop(into *Message) bool {
+	waiting := &q.queue.waiting
+	if waiting.Len() == 0 {
+		return false
+	}
+	into.take(waiting.Pop())
+	return true
+}
+
+// Recv waits for the next message. Its data is the caller's: it lies in buf if
+// that has the capacity, and in new memory otherwise. A cancelled Recv takes no message.
+func (q *Queue) Recv(ctx context.Context, buf []byte) (Message, error) {
+	if err := ctx.Err(); err != nil {
+		return Message{}, err
+	}
+	m := Message{Data: buf}
+	if q.shared.Spin(func() bool { return q.pop(&m) }) {
+		return m, nil
+	}
+	c := calls.Get().(*call)
+	c.queue, c.message.Data, c.into = q.queue, buf, &c.message
+	defer q.shared.Start(&c.SharedRequest, c).Release()
+	if err := c.Wait(ctx); err != nil {
+		return Message{}, err
+	}
+	return c.message, nil
+}
+
+// StartRecv starts a Recv into m, which reuses the memory of m.Data and is the
+// queue's until the request is done.
+func (q *Queue) StartRecv(m *Message) (*events.SharedRequest, error) {
+	if m == nil {
+		return nil, errNoMessage
+	}
+	c := calls.Get().(*call)
+	c.queue, c.into = q.queue, m
+	return q.shared.Start(&c.SharedRequest, c), nil
+}
+
+// All yields each message, and last the error that ended them: that of ctx, or
+// hal.ErrClosed after Close. It copies nothing: the data is lent for one round
+// of the loop.
+func (q *Queue) All(ctx context.Context) iter.Seq2[Message, error] {
+	return func(yield func(Message, error) bool) {
+		var held *am.Message
+		defer func() { q.release(held) }()
+		for {
+			var err error
+			if held, err = q.exchange(ctx, held); err != nil {
+				yield(Message{}, err)
+				return
+			}
+			if !yield(Message{held.Data, held.Origin()}, nil) {
+				return
+			}
+		}
+	}
+}
+
+// exchange releases spent, which may be nil, and waits for the next message.
+func (q *Queue) exchange(ctx context.Context, spent *am.Message) (next *am.Message, err error) {
+	waiting := &q.queue.waiting
+	if err = ctx.Err(); err == nil && q.shared.Spin(func() bool {
+		if spent != nil {
+			spent.Release()
+			spent = nil
+		}
+		if waiting.Len() > 0 {
+			next = waiting.Pop()
+		}
+		return next != nil
+	}) {
+		return next, nil
+	}
+	if q.release(spent); err != nil {
+		return nil, err
+	}
+	c := calls.Get().(*call)
+	c.queue = q.queue
+	defer q.shared.Start(&c.SharedRequest, c).Release()
+	err = c.Wait(ctx)
+	return c.held, err
+}
+
+func (q *Queue) release(m *am.Message) {
+	if m != nil {
+		q.shared.Lock()
+		m.Release()
+		q.shared.Unlock()
+	}
+}
+
+// Close drops the messages that are waiting, and fails receivers and senders
+// with hal.ErrClosed. The name is free again.
+func (q *Queue) Close() error {
+	q.shared.Lock()
+	defer q.shared.Unlock()
+	return q.queue.Close()
+}
+
+// small is a size that every device sends as one frame, so that it is worth
+// spinning for room instead of joining the backlog.
+const small = 1 << 10
+
+// Sender sends to one queue. One goroutine's messages keep their order.
+type Sender struct {
+	shared *events.Shared
+	sender *WorkerSender
+}
+
+// Open opens a sender and waits for the queue to answer. Programs call doorbell.Job.OpenQueue.
+func Open(ctx context.Context, shared *events.Shared, mux *am.Mux, to events.Endpoint, name string) (*Sender, error) {
+	var sender *WorkerSender
+	err := shared.StartFunc(func(r *events.Request) (err error) {
+		sender, err = OpenOnWorker(mux, to, name, r)
+		return err
+	}).Wait(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return &Sender{shared, sender}, nil
+}
+
+// TrySend is Send that returns hal.ErrFull instead of waiting for a slot.
+func (s *Sender) TrySend(data []byte) error {
+	for polled := false; ; polled = true {
+		s.shared.Lock()
+		err := s.sender.TrySend(data)
+		s.shared.Unlock()
+		if err == nil || polled || s.shared.Advance() == 0 {
+			return err
+		}
+	}
+}
+
+// Send waits for a free slot, and returns when the message is on its way and data
+// is the caller's again. If it returns an error, no part of the message is delivered.
+func (s *Sender) Send(ctx context.Context, data []byte) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	stream := s.sender.stream
+	if s.shared.TryLock() {
+		sent := stream.Inject(data)
+		if s.shared.Unlock(); sent {
+			return nil
+		}
+	}
+	if len(data) <= small && s.shared.Spin(func() bool { return stream.Inject(data) }) {
+		return nil
+	}
+	return s.start(data).Await(ctx)
+}
+
+// StartSend starts a Send. The sender owns data until the request is done.
+func (s *Sender) StartSend(data []byte) *events.SharedRequest {
+	if s.shared.TryLock() {
+		sent := s.sender.stream.Inject(data)
+		if s.shared.Unlock(); sent {
+			return events.Succeeded()
+		}
+	}
+	return s.start(data)
+}
+
+func (s *Sender) start(data []byte) *events.SharedRequest {
+	c := calls.Get().(*call)
+	c.sender, c.message.Data = s.sender, data
+	return s.shared.Start(&c.SharedRequest, c)
+}
+
+// Close ends the sender, after the messages that it has taken.
+func (s *Sender) Close() error {
+	s.shared.Lock()
+	defer s.shared.Unlock()
+	return s.sender.Close()
+}
+
+// call is a send or a receive that may be handed to the Worker's holder.
+type call struct {
+	events.SharedRequest
+	sender  *WorkerSender
+	queue   *WorkerQueue
+	message Message
+	into    *Message
+	held    *am.Message
+}
+
+var calls = sync.Pool{New: func() any { return new(call) }}
+
+func (c *call) Start(_ *events.Worker, r *events.Request) error {
+	if c.sender != nil {
+		return c.sender.StartSend(c.message.Data, r)
+	}
+	return c.queue.take(c.into, &c.held, r)
+}
+
+func (c *call) Recycle() {
+	c.sender, c.queue, c.message, c.into, c.held = nil, nil, Message{}, nil, nil
+	calls.Put(c)
+}
