@@ -1,0 +1,44 @@
+// Package doorbell moves data between processes without the kernel in the way:
+// put, get, atomics and queues.
+//
+// [Join] finds the other ranks of a job and picks a backend for each. The [Job]
+// that it returns is the Shared API: calls that take a context, are safe from any
+// number of goroutines, need no polling, and sleep when idle. Each that blocks has
+// a Start form, which returns a request with a Done channel.
+//
+// [Job.NewWorker] gives the fastest way in: a [Worker] belongs to one goroutine,
+// takes no locks, and makes progress when its owner calls Advance or waits.
+package doorbell
+
+import (
+	"github.com/doorbell/doorbell/coll"
+	"github.com/doorbell/doorbell/dma"
+	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/control"
+)
+
+// Errors to test for with errors.Is. Their messages name the value and the limit.
+var (
+	ErrInvalid   = hal.ErrInvalid     // an argument or a setting makes no sense
+	ErrRange     = hal.ErrRange       // no such rank, or past the end of a region
+	ErrAlign     = hal.ErrAlign       // an atomic's word is not aligned
+	ErrTooLarge  = hal.ErrTooLarge    // a message or a region is over its limit
+	ErrAccess    = hal.ErrAccess      // the region is read-only
+	ErrKey       = hal.ErrKey         // the key is stale, damaged or of another job
+	ErrFull      = hal.ErrFull        // there is no room now
+	ErrClosed    = hal.ErrClosed      // the handle, or the queue at the other end, is closed
+	ErrPeerLost  = hal.ErrPeerLost    // the peer has died, left or fallen silent
+	ErrProtocol  = hal.ErrProtocol    // the peer sent nonsense
+	ErrUnusable  = hal.ErrUnusable    // no device can do the job
+	ErrNotFound  = events.ErrNotFound // the peer did not create the queue or Worker in time
+	ErrNotMapped = dma.ErrNotMapped   // the memory cannot be had as a slice
+	ErrBroken    = coll.ErrBroken     // a collective call has failed or been cancelled
+	ErrToken     = control.ErrToken   // the ranks' tokens differ
+)
+
+// What peers may do to a region.
+const (
+	ReadWrite = hal.ReadWrite
+	ReadOnly  = hal.ReadOnly
+)

@@ -1,0 +1,178 @@
+package doorbell
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/doorbell/doorbell/hal"
+	_ "github.com/doorbell/doorbell/hal/shm" // every program has it
+)
+
+// Route is how this rank reaches another.
+type Route struct {
+	Backend, Device string
+	Reason          string
+}
+
+// card is what a rank tells the others about itself.
+type card struct {
+	Host  string
+	Wires []wire
+}
+
+type wire struct {
+	Name, Backend string
+	Priority      int
+}
+
+// opened is a device of this process.
+type opened struct {
+	hal.Device
+	wire wire
+}
+
+// openDevices opens the best device of each backend that may be used.
+func (s *settings) openDevices() (devices []opened, err error) {
+	drivers, forced, err := s.drivers()
+	if err != nil {
+		return nil, err
+	}
+	want := s.get("DOORBELL_DEVICE")
+	var reasons []error
+	found := want == ""
+	for _, driver := range drivers {
+		d, err := s.openDevice(driver, want)
+		if err != nil {
+			err = fmt.Errorf("backend %s: %w", driver.Info().Name, err)
+			s.log.Debug("passed over a backend", "reason", err)
+			reasons = append(reasons, err)
+			continue
+		}
+		found = found || strings.EqualFold(d.Info().Name, want)
+		devices = append(devices, opened{d, wire{d.Info().Wire, driver.Info().Name, driver.Info().Priority}})
+	}
+	switch {
+	case len(devices) == 0 || forced && len(reasons) > 0:
+		err = fmt.Errorf("%w: %w", ErrUnusable, errors.Join(reasons...))
+	case !found:
+		var known []string
+		for _, d := range devices {
+			known = append(known, d.Info().Name)
+		}
+		err = errors.Join(fmt.Errorf("%w: no device %q can be opened, only %s", ErrUnusable, want, strings.Join(known, ", ")),
+			errors.Join(reasons...))
+	}
+	if err != nil {
+		return nil, errors.Join(err, closeDevices(devices))
+	}
+	return devices, nil
+}
+
+func (s *settings) drivers() (drivers []hal.Driver, forced bool, err error) {
+	var named []string
+	for name := range strings.FieldsFuncSeq(s.get("DOORBELL_BACKEND"), func(r rune) bool { return r == ',' || r == ' ' }) {
+		d, err := hal.Lookup(name)
+		if err != nil {
+			return nil, false, err
+		}
+		named = append(named, d.Info().Name)
+	}
+	return slices.DeleteFunc(hal.Drivers(), func(d hal.Driver) bool {
+		return !slices.Contains(named, d.Info().Name) && (len(named) > 0 || d.Info().Explicit)
+	}), len(named) > 0, nil
+}
+
+func (s *settings) openDevice(driver hal.Driver, want string) (hal.Device, error) {
+	options := s.options(driver)
+	infos, err := driver.Probe(options)
+	if err != nil {
+		return nil, err
+	}
+	var reasons []string
+	for _, info := range infos {
+		switch {
+		case want != "" && !driver.Info().HostOnly && !strings.EqualFold(info.Name, want):
+			reasons = append(reasons, fmt.Sprintf("%s is not %q", info.Name, want))
+		case info.Unusable != "":
+			reasons = append(reasons, info.Name+": "+info.Unusable)
+		default:
+			return driver.Open(info.Name, options)
+		}
+	}
+	return nil, errors.New(cmp.Or(strings.Join(reasons, "; "), "it has no device here"))
+}
+
+func closeDevices(devices []opened) error {
+	var errs []error
+	for _, d := range devices {
+		errs = append(errs, d.Close())
+	}
+	return errors.Join(errs...)
+}
+
+// choose returns the index of the device by which to reach a peer, or -1. The
+// peer comes to the same wire, since the rule is symmetric.
+func choose(mine []opened, theirs []wire) (best int) {
+	best, score := -1, 0
+	for i, d := range mine {
+		for _, w := range theirs {
+			sum := d.wire.Priority + w.Priority
+			if w.Name == d.wire.Name && (best < 0 || cmp.Or(sum-score, strings.Compare(mine[best].wire.Name, w.Name)) > 0) {
+				best, score = i, sum
+			}
+		}
+	}
+	return best
+}
+
+// route picks a device for each rank, and closes the devices that none needs.
+func (j *Job) route() error {
+	needed := make([]bool, len(j.devices))
+	for rank, c := range j.cards {
+		i := choose(j.devices, c.Wires)
+		if i < 0 {
+			return fmt.Errorf("%w: nothing reaches rank %d on host %q: it has %s, and this rank has %s",
+				ErrUnusable, rank, c.Host, describe(c.Wires), describe(j.cards[j.mesh.Rank].Wires))
+		}
+		needed[i] = true
+	}
+	var kept, spare []opened
+	for i, d := range j.devices {
+		if needed[i] {
+			kept = append(kept, d)
+		} else {
+			spare = append(spare, d)
+		}
+	}
+	j.devices = kept
+	return closeDevices(spare)
+}
+
+func describe(wires []wire) string {
+	var parts []string
+	for _, w := range wires {
+		parts = append(parts, fmt.Sprintf("%q", w.Name))
+	}
+	return strings.Join(parts, ", ")
+}
+
+func (j *Job) deviceFor(rank int) int { return choose(j.devices, j.cards[rank].Wires) }
+
+// Route returns the backend and the device that reach a rank, and why they were chosen.
+func (j *Job) Route(rank int) (Route, error) {
+	if err := j.node.CheckRank(rank); err != nil {
+		return Route{}, err
+	}
+	d := j.devices[j.deviceFor(rank)]
+	route := Route{d.wire.Backend, d.Info().Name, "the fastest that both ranks have"}
+	switch {
+	case len(j.cards[j.Rank()].Wires) == 1 && j.forced:
+		route.Reason = "it was asked for"
+	case j.cards[rank].Host == j.Host() && d.Info().Native&hal.CapMapping != 0:
+		route.Reason = "both ranks are on one host"
+	}
+	return route, nil
+}

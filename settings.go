@@ -1,0 +1,151 @@
+package doorbell
+
+import (
+	"cmp"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/doorbell/doorbell/hal"
+)
+
+// MaxRanks bounds the size of a job.
+const MaxRanks = 1 << 20
+
+const (
+	defaultPort        = "29500"
+	defaultPeerTimeout = 30 * time.Second
+
+	// joinTimeout bounds a Join whose context has no deadline.
+	joinTimeout = 5 * time.Minute
+)
+
+// Option is a setting for Join. It takes the place of its environment variable.
+type Option func(*settings)
+
+type settings struct {
+	values map[string]string // by the name of the environment variable
+	log    *slog.Logger
+}
+
+func set(name, value string) Option { return func(s *settings) { s.values[name] = value } }
+
+// WithBackend sets DOORBELL_BACKEND: the backends that may be used, with commas
+// between them. Each must then work.
+func WithBackend(names string) Option { return set("DOORBELL_BACKEND", names) }
+
+// WithDevice sets DOORBELL_DEVICE: the NIC to use.
+func WithDevice(name string) Option { return set("DOORBELL_DEVICE", name) }
+
+// WithToken sets DOORBELL_TOKEN: the secret that all ranks of the job share.
+func WithToken(token string) Option { return set("DOORBELL_TOKEN", token) }
+
+// WithPeerTimeout sets DOORBELL_PEER_TIMEOUT: how long a peer may be silent before
+// it counts as dead. A process that ends is noticed at once.
+func WithPeerTimeout(d time.Duration) Option { return set("DOORBELL_PEER_TIMEOUT", d.String()) }
+
+// WithOption sets an option that a backend declares, as DOORBELL_ and its name in upper case does.
+func WithOption(name, value string) Option { return set(optionVariable(name), value) }
+
+func optionVariable(name string) string { return "DOORBELL_" + strings.ToUpper(name) }
+
+// WithRank sets RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT. The master is rank
+// 0's host, with or without a port.
+func WithRank(rank, size int, master string) Option {
+	return func(s *settings) {
+		s.values["RANK"], s.values["WORLD_SIZE"] = strconv.Itoa(rank), strconv.Itoa(size)
+		s.values["MASTER_ADDR"], s.values["MASTER_PORT"] = master, ""
+	}
+}
+
+// WithLogger sets where doorbell logs. It is quiet unless something needs attention.
+func WithLogger(log *slog.Logger) Option { return func(s *settings) { s.log = log } }
+
+func (s *settings) get(name string) string {
+	value, ok := s.values[name]
+	if !ok {
+		value = os.Getenv(name)
+	}
+	return strings.TrimSpace(value)
+}
+
+func (s *settings) number(name string, low, high int) (int, error) {
+	n, err := strconv.Atoi(s.get(name))
+	if err != nil || n < low || n > high {
+		return 0, fmt.Errorf("%w: %s is %q; it takes a number from %d to %d", ErrInvalid, name, s.get(name), low, high)
+	}
+	return n, nil
+}
+
+// otherLaunchers are the variables in which launchers that Join does not
+// understand give the size of the job.
+var otherLaunchers = []string{"PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"}
+
+// place returns this process's rank and the size of its job.
+func (s *settings) place() (rank, size int, err error) {
+	if s.get("RANK") == "" && s.get("WORLD_SIZE") == "" {
+		for _, name := range otherLaunchers {
+			if n := s.get(name); n != "" && n != "1" {
+				return 0, 0, fmt.Errorf("%w: %s is %q, but that launcher is not supported; "+
+					"use doorbell-run, or set RANK, WORLD_SIZE, MASTER_ADDR and DOORBELL_TOKEN", ErrInvalid, name, n)
+			}
+		}
+		return 0, 1, nil
+	}
+	if size, err = s.number("WORLD_SIZE", 1, MaxRanks); err != nil {
+		return 0, 0, err
+	}
+	rank, err = s.number("RANK", 0, size-1)
+	return rank, size, err
+}
+
+// master returns where rank 0 listens.
+func (s *settings) master() (host, port string, err error) {
+	host, port = s.get("MASTER_ADDR"), s.get("MASTER_PORT")
+	if h, p, err := net.SplitHostPort(host); err == nil {
+		if port != "" && port != p {
+			return "", "", fmt.Errorf("%w: MASTER_ADDR names port %q, and MASTER_PORT %q", ErrInvalid, p, port)
+		}
+		host, port = h, p
+	}
+	if host = strings.Trim(host, "[]"); host == "" {
+		return "", "", fmt.Errorf("%w: MASTER_ADDR is not set; it names the host of rank 0", ErrInvalid)
+	}
+	s.values["MASTER_PORT"] = cmp.Or(port, defaultPort)
+	n, err := s.number("MASTER_PORT", 1, 1<<16-1)
+	return host, strconv.Itoa(n), err
+}
+
+func (s *settings) token() (string, error) {
+	if token := s.get("DOORBELL_TOKEN"); token != "" {
+		return token, nil
+	}
+	return "", fmt.Errorf("%w: DOORBELL_TOKEN is not set; give every rank the same secret, "+
+		"such as the output of `openssl rand -hex 16`", ErrToken)
+}
+
+func (s *settings) peerTimeout() (time.Duration, error) {
+	value := s.get("DOORBELL_PEER_TIMEOUT")
+	if value == "" {
+		return defaultPeerTimeout, nil
+	}
+	d, err := time.ParseDuration(strings.ToLower(strings.ReplaceAll(value, " ", "")))
+	if err != nil || d < 100*time.Millisecond {
+		return 0, fmt.Errorf("%w: DOORBELL_PEER_TIMEOUT is %q; it takes a time such as 30s or 5m, from 100ms", ErrInvalid, value)
+	}
+	return d, nil
+}
+
+func (s *settings) options(d hal.Driver) hal.Options {
+	options := hal.Options{}
+	for _, o := range d.Info().Options {
+		if value := s.get(optionVariable(o.Name)); value != "" {
+			options[o.Name] = value
+		}
+	}
+	return options
+}
