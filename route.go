@@ -86,7 +86,7 @@ func (s *settings) drivers() (drivers []hal.Driver, forced bool, err error) {
 }
 
 func (s *settings) openDevice(driver hal.Driver, want string) (hal.Device, error) {
-	options := s.options(driver)
+	options := hal.OptionsFrom(driver, s.get)
 	infos, err := driver.Probe(options)
 	if err != nil {
 		return nil, err

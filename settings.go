@@ -49,9 +49,7 @@ func WithToken(token string) Option { return set("DOORBELL_TOKEN", token) }
 func WithPeerTimeout(d time.Duration) Option { return set("DOORBELL_PEER_TIMEOUT", d.String()) }
 
 // WithOption sets an option that a backend declares, as DOORBELL_ and its name in upper case does.
-func WithOption(name, value string) Option { return set(optionVariable(name), value) }
-
-func optionVariable(name string) string { return "DOORBELL_" + strings.ToUpper(name) }
+func WithOption(name, value string) Option { return set(hal.Variable(name), value) }
 
 // WithRank sets RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT. The master is rank
 // 0's host, with or without a port.
@@ -138,14 +136,4 @@ func (s *settings) peerTimeout() (time.Duration, error) {
 		return 0, fmt.Errorf("%w: DOORBELL_PEER_TIMEOUT is %q; it takes a time such as 30s or 5m, from 100ms", ErrInvalid, value)
 	}
 	return d, nil
-}
-
-func (s *settings) options(d hal.Driver) hal.Options {
-	options := hal.Options{}
-	for _, o := range d.Info().Options {
-		if value := s.get(optionVariable(o.Name)); value != "" {
-			options[o.Name] = value
-		}
-	}
-	return options
 }

@@ -9,8 +9,8 @@ import (
 	"github.com/doorbell/doorbell/queue"
 )
 
-// Worker is an endpoint that belongs to one goroutine; see events.Worker. Pass
-// w.Worker to the On of a window or a remote region to use those with it.
+// Worker is an endpoint that belongs to one goroutine; see events.Worker. Pass it
+// to the On of a window or a remote region to use those with it.
 type Worker struct {
 	*events.Worker
 	mux   *am.Mux

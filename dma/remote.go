@@ -7,9 +7,15 @@ import (
 	"github.com/doorbell/doorbell/events"
 )
 
-// Remote is a peer's region. It is a window of one part, and each of its methods
+// Remote is a peer's region, or one rank's part of a window. Each of its methods
 // is that of [Window] without the rank.
-type Remote struct{ w *Window }
+type Remote struct {
+	w  *Window // of one part, if the region was imported
+	at int
+}
+
+// At returns a rank's part as a Remote, for code that works on either.
+func (w *Window) At(rank int) *Remote { return &Remote{w, rank} }
 
 // Import opens the region that key names. A key that is stale fails here or on first use.
 func (m *Memory) Import(ctx context.Context, key []byte) (*Remote, error) {
@@ -24,111 +30,122 @@ func (m *Memory) Import(ctx context.Context, key []byte) (*Remote, error) {
 		w.release()
 		return nil, err
 	}
-	return &Remote{w}, nil
+	return &Remote{w: w}, nil
 }
 
 // Rank returns the region's owner.
-func (r *Remote) Rank() int { return r.w.parts[0].rank }
+func (r *Remote) Rank() int {
+	if r.w.local != nil {
+		return r.at
+	}
+	return r.w.parts[0].rank
+}
 
 // Size returns the region's size.
-func (r *Remote) Size() int { return r.w.parts[0].size }
+func (r *Remote) Size() int { return r.w.Size(r.at) }
 
 // Slice is Window.Slice. The slice of a read-only region must not be written.
-func (r *Remote) Slice(ctx context.Context) ([]byte, error) { return r.w.Slice(ctx, 0) }
+func (r *Remote) Slice(ctx context.Context) ([]byte, error) { return r.w.Slice(ctx, r.at) }
 
 // Put is Window.Put.
 func (r *Remote) Put(ctx context.Context, offset int, data []byte) error {
-	return r.w.Put(ctx, 0, offset, data)
+	return r.w.Put(ctx, r.at, offset, data)
 }
 
 // PutEvent is Window.PutEvent.
 func (r *Remote) PutEvent(ctx context.Context, offset int, data []byte, event events.EventID) error {
-	return r.w.PutEvent(ctx, 0, offset, data, event)
+	return r.w.PutEvent(ctx, r.at, offset, data, event)
 }
 
 // Get is Window.Get.
 func (r *Remote) Get(ctx context.Context, offset int, buf []byte) error {
-	return r.w.Get(ctx, 0, offset, buf)
+	return r.w.Get(ctx, r.at, offset, buf)
 }
 
 // FetchAdd is Window.FetchAdd.
 func (r *Remote) FetchAdd(ctx context.Context, offset int, delta uint64) (uint64, error) {
-	return r.w.FetchAdd(ctx, 0, offset, delta)
+	return r.w.FetchAdd(ctx, r.at, offset, delta)
 }
 
 // CompareSwap is Window.CompareSwap.
 func (r *Remote) CompareSwap(ctx context.Context, offset int, expected, value uint64) (uint64, error) {
-	return r.w.CompareSwap(ctx, 0, offset, expected, value)
+	return r.w.CompareSwap(ctx, r.at, offset, expected, value)
 }
 
 // StartPut is Window.StartPut.
 func (r *Remote) StartPut(offset int, data []byte) *events.SharedRequest {
-	return r.w.StartPut(0, offset, data)
+	return r.w.StartPut(r.at, offset, data)
 }
 
 // StartPutEvent is Window.StartPutEvent.
 func (r *Remote) StartPutEvent(offset int, data []byte, event events.EventID) *events.SharedRequest {
-	return r.w.StartPutEvent(0, offset, data, event)
+	return r.w.StartPutEvent(r.at, offset, data, event)
 }
 
 // StartGet is Window.StartGet.
 func (r *Remote) StartGet(offset int, buf []byte) *events.SharedRequest {
-	return r.w.StartGet(0, offset, buf)
+	return r.w.StartGet(r.at, offset, buf)
 }
 
 // StartFetchAdd is Window.StartFetchAdd.
 func (r *Remote) StartFetchAdd(offset int, delta uint64, old *uint64) *events.SharedRequest {
-	return r.w.StartFetchAdd(0, offset, delta, old)
+	return r.w.StartFetchAdd(r.at, offset, delta, old)
 }
 
 // StartCompareSwap is Window.StartCompareSwap.
 func (r *Remote) StartCompareSwap(offset int, expected, value uint64, old *uint64) *events.SharedRequest {
-	return r.w.StartCompareSwap(0, offset, expected, value, old)
+	return r.w.StartCompareSwap(r.at, offset, expected, value, old)
 }
 
 // Flush is Window.Flush.
-func (r *Remote) Flush(ctx context.Context) error { return r.w.Flush(ctx, 0) }
+func (r *Remote) Flush(ctx context.Context) error { return r.w.Flush(ctx, r.at) }
 
 // StartFlush is Window.StartFlush.
-func (r *Remote) StartFlush() *events.SharedRequest { return r.w.StartFlush(0) }
+func (r *Remote) StartFlush() *events.SharedRequest { return r.w.StartFlush(r.at) }
 
-// Close ends the import, and cancels the Start calls that are under way.
+// Close ends an import, and cancels the Start calls that are under way. For a
+// window's part it does nothing.
 func (r *Remote) Close() error {
-	r.w.release()
+	if r.w.local == nil {
+		r.w.release()
+	}
 	return nil
 }
 
 // On returns the region as that Worker uses it.
-func (r *Remote) On(worker *events.Worker) WorkerRemote { return WorkerRemote{r.w.On(worker)} }
+func (r *Remote) On(worker Owner) WorkerRemote { return WorkerRemote{r.w.On(worker), r.at} }
 
 // WorkerRemote is a peer's region as one Worker uses it. Each of its methods is
 // that of [WorkerWindow] without the rank.
-type WorkerRemote struct{ v *WorkerWindow }
+type WorkerRemote struct {
+	v  *WorkerWindow
+	at int
+}
 
 // Put is WorkerWindow.Put.
 func (r WorkerRemote) Put(offset int, data []byte, req *events.Request) error {
-	return r.v.Put(0, offset, data, req)
+	return r.v.Put(r.at, offset, data, req)
 }
 
 // PutEvent is WorkerWindow.PutEvent.
 func (r WorkerRemote) PutEvent(offset int, data []byte, event events.EventID, req *events.Request) error {
-	return r.v.PutEvent(0, offset, data, event, req)
+	return r.v.PutEvent(r.at, offset, data, event, req)
 }
 
 // Get is WorkerWindow.Get.
 func (r WorkerRemote) Get(offset int, buf []byte, req *events.Request) error {
-	return r.v.Get(0, offset, buf, req)
+	return r.v.Get(r.at, offset, buf, req)
 }
 
 // FetchAdd is WorkerWindow.FetchAdd.
 func (r WorkerRemote) FetchAdd(offset int, delta uint64, old *uint64, req *events.Request) error {
-	return r.v.FetchAdd(0, offset, delta, old, req)
+	return r.v.FetchAdd(r.at, offset, delta, old, req)
 }
 
 // CompareSwap is WorkerWindow.CompareSwap.
 func (r WorkerRemote) CompareSwap(offset int, expected, value uint64, old *uint64, req *events.Request) error {
-	return r.v.CompareSwap(0, offset, expected, value, old, req)
+	return r.v.CompareSwap(r.at, offset, expected, value, old, req)
 }
 
 // Flush is WorkerWindow.Flush.
-func (r WorkerRemote) Flush(req *events.Request) error { return r.v.Flush(0, req) }
+func (r WorkerRemote) Flush(req *events.Request) error { return r.v.Flush(r.at, req) }

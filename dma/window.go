@@ -161,8 +161,12 @@ func (w *Window) release() {
 	}
 }
 
+// Owner is a Worker, of package doorbell or of package events.
+type Owner interface{ Core() *events.Worker }
+
 // On returns the window as that Worker uses it. Each call for one Worker returns the same.
-func (w *Window) On(worker *events.Worker) *WorkerWindow {
+func (w *Window) On(owner Owner) *WorkerWindow {
+	worker := owner.Core()
 	v, ok := w.views.Load(worker)
 	if !ok {
 		v, _ = w.views.LoadOrStore(worker, &WorkerWindow{parts: w.parts, window: w, worker: worker})

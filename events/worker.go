@@ -91,6 +91,9 @@ func (deaf) Lost(error)                   {}
 // Endpoint returns the Worker's name in its job.
 func (w *Worker) Endpoint() Endpoint { return Endpoint{w.node.Rank, w.number} }
 
+// Core returns w. A type that embeds a Worker can thereby stand for it.
+func (w *Worker) Core() *Worker { return w }
+
 // Node returns the process that the Worker is in.
 func (w *Worker) Node() *Node { return w.node }
 

@@ -49,6 +49,20 @@ type Option struct {
 // Options holds settings by name. A backend ignores the names of others.
 type Options map[string]string
 
+// OptionsFrom returns the settings that d declares, looking up their variables with getenv.
+func OptionsFrom(d Driver, getenv func(string) string) Options {
+	options := Options{}
+	for _, o := range d.Info().Options {
+		if value := strings.TrimSpace(getenv(Variable(o.Name))); value != "" {
+			options[o.Name] = value
+		}
+	}
+	return options
+}
+
+// Variable returns the environment variable that sets an option.
+func Variable(option string) string { return "DOORBELL_" + strings.ToUpper(option) }
+
 // DeviceInfo describes a device.
 type DeviceInfo struct {
 	Name string

@@ -1,0 +1,333 @@
+/*
+ * The cases of `hwprobe bench`, in MPI, with the same buffers and the same way of
+ * timing. It prints one JSON object for each case on its command line.
+ *
+ * Usage: mpi THREADS SECONDS OFFSET CASE...
+ *
+ * THREADS is 0 for MPI_THREAD_SINGLE. Any other number asks for
+ * MPI_THREAD_MULTIPLE, and runs the rate and bandwidth cases on that many threads.
+ */
+#define _GNU_SOURCE
+#include <mpi.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { BATCHES = 9, MAX_DEPTH = 64, MAX_THREADS = 64 };
+
+static int rank, threads;
+static size_t offset;
+static MPI_Comm comms[MAX_THREADS]; /* one a thread, so that matching is not shared */
+
+/* The state of the case that is running. */
+static size_t size;
+static int depth;
+static MPI_Win win;
+static unsigned char *window, *source, *sink;
+static uint64_t count;
+
+static void require(bool ok, const char *what)
+{
+	if (!ok) {
+		fprintf(stderr, "mpi: %s\n", what);
+		MPI_Abort(MPI_COMM_WORLD, 1);
+	}
+}
+
+static void puts_(long n, int thread)
+{
+	size_t first = (size_t)thread * depth * size;
+	for (; rank == 0 && n > 0; n--) {
+		for (size_t i = 0, at = first; i < (size_t)depth; i++, at += size)
+			MPI_Put(source + at, size, MPI_BYTE, 1, offset + at, size, MPI_BYTE, win);
+		MPI_Win_flush(1, win);
+	}
+}
+
+static void gets_(long n, int thread)
+{
+	size_t first = (size_t)thread * depth * size;
+	for (; rank == 0 && n > 0; n--) {
+		for (size_t i = 0, at = first; i < (size_t)depth; i++, at += size)
+			MPI_Get(sink + at, size, MPI_BYTE, 1, offset + at, size, MPI_BYTE, win);
+		MPI_Win_flush_local(1, win); /* all that a get needs */
+	}
+}
+
+static void fetch_adds(long n, int thread)
+{
+	(void)thread;
+	uint64_t one = 1, old = 0;
+	for (; rank == 0 && n > 0; n--, count++) {
+		MPI_Fetch_and_op(&one, &old, MPI_UINT64_T, 1, 0, MPI_SUM, win);
+		MPI_Win_flush_local(1, win);
+	}
+	require(rank != 0 || old == count - 1, "the sum is wrong");
+}
+
+/* MPI has no destination events. The target watches the last byte of the data, as ucx_perftest does. */
+static void put_pingpong(long n, int thread)
+{
+	(void)thread;
+	volatile unsigned char *last = window + size - 1;
+	for (; n > 0; n--) {
+		unsigned char mark = source[size - 1] = 1 + ++count % 255;
+		for (int turn = 0; turn < 2; turn++) {
+			if (turn == rank) {
+				MPI_Put(source, size, MPI_BYTE, !rank, offset, size, MPI_BYTE, win);
+				MPI_Win_flush(!rank, win);
+			} else {
+				while (*last != mark)
+					MPI_Win_sync(win);
+			}
+		}
+	}
+}
+
+static void send_pingpong(long n, int thread)
+{
+	for (long turn = 0; turn < 2 * n; turn++) {
+		if (turn % 2 == rank)
+			MPI_Send(source, size, MPI_BYTE, !rank, 0, comms[thread]);
+		else
+			MPI_Recv(sink, size, MPI_BYTE, !rank, 0, comms[thread], MPI_STATUS_IGNORE);
+	}
+}
+
+/* Like a queue's stream, it sends from one buffer and is answered once, at the end. */
+static void send_stream(long n, int thread)
+{
+	MPI_Request requests[MAX_DEPTH];
+	MPI_Status statuses[MAX_DEPTH];
+	unsigned char *mine = sink + (size_t)thread * depth * size;
+	for (; n > 0; n--) {
+		for (int i = 0; i < depth; i++) {
+			if (rank == 0)
+				MPI_Isend(source, size, MPI_BYTE, 1, 0, comms[thread], &requests[i]);
+			else
+				MPI_Irecv(mine + i * size, size, MPI_BYTE, 0, 0, comms[thread], &requests[i]);
+		}
+		MPI_Waitall(depth, requests, statuses);
+	}
+	if (rank == 0)
+		MPI_Recv(NULL, 0, MPI_BYTE, 1, 1, comms[thread], MPI_STATUS_IGNORE);
+	else
+		MPI_Send(NULL, 0, MPI_BYTE, 0, 1, comms[thread]);
+}
+
+static void barriers(long n, int thread)
+{
+	while (n-- > 0)
+		MPI_Barrier(comms[thread]);
+}
+
+static _Atomic uint64_t *lines[2];
+
+static void line_pingpong(long n, int thread)
+{
+	(void)thread;
+	while (n-- > 0) {
+		uint64_t want = ++count;
+		for (int turn = 0; turn < 2; turn++) {
+			if (turn == rank)
+				atomic_store_explicit(lines[!rank], want, memory_order_release);
+			else
+				while (atomic_load_explicit(lines[rank], memory_order_acquire) != want)
+					;
+		}
+	}
+}
+
+/* Where a case leaves its data, and on which rank. */
+enum result { NOWHERE, WINDOW_1, SINK_0, SINK_1 };
+
+static const struct kind {
+	const char *name, *unit;
+	void (*loop)(long n, int thread);
+	bool streams; /* it has a depth, and may have threads */
+	int trips;    /* operations timed for each that it starts */
+	enum result result;
+} kinds[] = {
+	{"put-rate", "Mop/s", puts_, true, 1, WINDOW_1},
+	{"put-bw", "GB/s", puts_, true, 1, WINDOW_1},
+	{"put-lat", "ns", puts_, false, 1, WINDOW_1},
+	{"get-rate", "Mop/s", gets_, true, 1, SINK_0},
+	{"get-bw", "GB/s", gets_, true, 1, SINK_0},
+	{"get-lat", "ns", gets_, false, 1, SINK_0},
+	{"fadd-lat", "ns", fetch_adds, false, 1, NOWHERE},
+	{"event-lat", "ns", put_pingpong, false, 2, WINDOW_1},
+	{"queue-lat", "ns", send_pingpong, false, 2, SINK_1},
+	{"queue-rate", "Mop/s", send_stream, true, 1, SINK_1},
+	{"queue-bw", "GB/s", send_stream, true, 1, SINK_1},
+	{"barrier", "ns", barriers, false, 1, NOWHERE},
+	{"line-lat", "ns", line_pingpong, false, 2, NOWHERE},
+};
+
+struct share {
+	const struct kind *kind;
+	long n;
+	int thread;
+};
+
+static void *run_share(void *arg)
+{
+	const struct share *s = arg;
+	s->kind->loop(s->n, s->thread);
+	return NULL;
+}
+
+/* Runs n rounds on each of width threads, and returns the seconds that it took. */
+static double batch(const struct kind *kind, long n, int width)
+{
+	pthread_t ids[MAX_THREADS];
+	struct share shares[MAX_THREADS];
+	double start = MPI_Wtime();
+	for (int t = 1; t < width; t++) {
+		shares[t] = (struct share){kind, n, t};
+		require(pthread_create(&ids[t], NULL, run_share, &shares[t]) == 0, "cannot start a thread");
+	}
+	kind->loop(n, 0);
+	for (int t = 1; t < width; t++)
+		pthread_join(ids[t], NULL);
+	return MPI_Wtime() - start;
+}
+
+static int ascending(const void *a, const void *b)
+{
+	return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* Returns the median nanoseconds of one round. */
+static double measure(const struct kind *kind, int width, double seconds)
+{
+	double timings[BATCHES], goal = seconds / BATCHES;
+	int taken = 0;
+	long n = 1;
+	for (bool first = true;; first = false) {
+		if (taken == BATCHES)
+			n = 0;
+		MPI_Bcast(&n, 1, MPI_LONG, 0, MPI_COMM_WORLD);
+		if (n == 0)
+			break;
+		double wall = batch(kind, n, width);
+		if (first || rank != 0)
+			continue;
+		if (taken > 0 || wall >= goal * 2 / 3)
+			timings[taken++] = wall * 1e9 / n;
+		else
+			n = 1 + (long)(n * (goal / wall < 16 ? goal / wall : 16));
+	}
+	qsort(timings, taken, sizeof *timings, ascending);
+	return taken > 0 ? timings[BATCHES / 2] : 0;
+}
+
+static unsigned char *heap(size_t bytes)
+{
+	void *p = NULL;
+	require(posix_memalign(&p, 4096, bytes + offset + 1) == 0, "out of memory");
+	return (unsigned char *)memset(p, 0, bytes + offset + 1) + offset;
+}
+
+static void run(const char *name, double seconds)
+{
+	const struct kind *kind = NULL;
+	size_t length = strcspn(name, "/");
+	for (size_t i = 0; i < sizeof kinds / sizeof *kinds; i++)
+		if (strlen(kinds[i].name) == length && strncmp(kinds[i].name, name, length) == 0)
+			kind = &kinds[i];
+	require(kind != NULL, "unknown case");
+	size = name[length] ? strtoul(name + length + 1, NULL, 10) : 8;
+	require(size > 0, "a size must be above zero");
+	size_t fit = (64 << 20) / size;
+	depth = !kind->streams || fit < 1 ? 1 : fit < MAX_DEPTH ? (int)fit : MAX_DEPTH;
+	int width = kind->streams && threads > 1 ? threads : 1;
+	size_t bytes = size * depth * width;
+
+	MPI_Info info;
+	MPI_Info_create(&info);
+	MPI_Info_set(info, "alloc_shared_noncontig", "true");
+	MPI_Info_set(info, "accumulate_ordering", "none");
+	MPI_Info_set(info, "accumulate_ops", "same_op");
+	MPI_Info_set(info, "acc_single_intrinsic", "true");
+	if (kind->loop == line_pingpong) {
+		MPI_Win_allocate_shared(4096, 1, info, MPI_COMM_WORLD, &window, &win);
+		for (int r = 0; r < 2; r++)
+			MPI_Win_shared_query(win, r, &(MPI_Aint){0}, &(int){0}, &lines[r]);
+		seconds = seconds < 0.03 ? seconds : 0.03;
+	} else {
+		MPI_Win_allocate((bytes + offset + 4095) & ~(size_t)4095, 1, info, MPI_COMM_WORLD, &window, &win);
+	}
+	MPI_Info_free(&info);
+	MPI_Win_lock_all(MPI_MODE_NOCHECK, win);
+	memset(window, 0, kind->loop == line_pingpong ? 8 : bytes + offset);
+	window += offset;
+	source = heap(bytes);
+	sink = heap(bytes);
+	for (size_t i = 0; i < bytes; i++)
+		source[i] = (i * 2654435761u >> 13) | 1;
+	if (kind->result == SINK_0)
+		memcpy(window, source, bytes);
+	count = 0;
+	MPI_Win_sync(win);
+	MPI_Barrier(MPI_COMM_WORLD);
+
+	double ns = measure(kind, width, seconds) / (depth * width * kind->trips);
+
+	MPI_Win_sync(win);
+	if (kind->result == WINDOW_1 && rank == 1)
+		require(memcmp(window, source, bytes) == 0, "the window is wrong");
+	if ((kind->result == SINK_0 && rank == 0) || (kind->result == SINK_1 && rank == 1))
+		require(memcmp(sink, source, kind->result == SINK_0 ? bytes : size) == 0, "the data is wrong");
+	MPI_Win_unlock_all(win);
+	MPI_Win_free(&win);
+	free(source - offset);
+	free(sink - offset);
+	if (rank == 0) {
+		double value = kind->unit[0] == 'n' ? ns : kind->unit[0] == 'M' ? 1e3 / ns : size / ns;
+		printf("{\"case\":\"%s\",\"value\":%g,\"unit\":\"%s\"}\n", name, value, kind->unit);
+	}
+}
+
+/* Takes the cores that hwprobe gives to the same rank. The launcher must not bind. */
+static void pin(void)
+{
+	cpu_set_t allowed, mine;
+	require(sched_getaffinity(0, sizeof allowed, &allowed) == 0, "cannot read the affinity");
+	int share = CPU_COUNT(&allowed) / 2, want = threads > 1 ? threads : 1;
+	share = want < share ? want : share;
+	require(share > 0, "two cores are needed");
+	CPU_ZERO(&mine);
+	for (int cpu = 0, seen = 0; cpu < CPU_SETSIZE; cpu++)
+		if (CPU_ISSET(cpu, &allowed) && seen++ / share == rank)
+			CPU_SET(cpu, &mine);
+	require(sched_setaffinity(0, sizeof mine, &mine) == 0, "cannot set the affinity");
+}
+
+int main(int argc, char **argv)
+{
+	if (argc < 5) {
+		fputs("usage: mpi THREADS SECONDS OFFSET CASE...\n", stderr);
+		return 2;
+	}
+	threads = atoi(argv[1]);
+	offset = strtoul(argv[3], NULL, 10);
+	int level = threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, provided, ranks;
+	MPI_Init_thread(&argc, &argv, level, &provided);
+	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+	MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+	require(provided >= level && threads <= MAX_THREADS, "that many threads are not supported");
+	require(ranks == 2, "it takes two ranks");
+	pin();
+	comms[0] = MPI_COMM_WORLD;
+	for (int t = 1; t < threads; t++)
+		MPI_Comm_dup(MPI_COMM_WORLD, &comms[t]);
+	for (int i = 4; i < argc; i++)
+		run(argv[i], atof(argv[2]));
+	MPI_Finalize();
+	return 0;
+}

@@ -1,0 +1,301 @@
+package hwprobe
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"github.com/doorbell/doorbell"
+	"github.com/doorbell/doorbell/dma"
+	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/internal/order"
+	"github.com/doorbell/doorbell/internal/spin"
+)
+
+// Each loop is written out for each API: an interface between them would be timed too.
+
+// expose gives the first two ranks n bytes each, and returns this rank's and the
+// other's. Later ranks get nothing.
+func (t *trial) expose(n int) (mine []byte, theirs *dma.Remote, err error) {
+	rank := t.job.Rank()
+	if n += t.offset; rank > 1 {
+		n = t.offset
+	}
+	if !t.registered {
+		win, err := t.job.NewWindow(t.ctx, n)
+		if err != nil {
+			return nil, nil, err
+		}
+		t.cleanUp = append(t.cleanUp, func() error { return win.Close(t.ctx) })
+		return win.Bytes()[t.offset:], win.At(rank ^ 1), nil
+	}
+	region, err := t.job.Register(make([]byte, n), doorbell.ReadWrite)
+	if err != nil {
+		return nil, nil, err
+	}
+	key, err := region.Key()
+	if err != nil {
+		return nil, nil, err
+	}
+	keys, err := t.job.Allgather(t.ctx, key)
+	if err != nil {
+		return nil, nil, err
+	}
+	if theirs, err = t.job.Import(t.ctx, keys[(rank^1)%len(keys)]); err != nil {
+		return nil, nil, err
+	}
+	t.cleanUp = append(t.cleanUp, theirs.Close, region.Close)
+	return region.Bytes()[t.offset:], theirs, nil
+}
+
+// transfer sets up count operations from rank 0 on rank 1, each on its own bytes.
+// It returns rank 0's buffer, and a nil remote on other ranks.
+func (t *trial) transfer(count int, put bool) (buf []byte, remote *dma.Remote, err error) {
+	n := count * t.size
+	mine, remote, err := t.expose(n)
+	switch rank := t.job.Rank(); {
+	case err != nil:
+	case rank == 0 && put:
+		return t.payload(n), remote, nil
+	case rank == 0:
+		buf = make([]byte, n+t.offset)[t.offset:]
+		t.verify(func() []byte { return buf }, n)
+		return buf, remote, nil
+	case rank == 1 && put:
+		t.verify(func() []byte { return mine }, n)
+	case rank == 1:
+		copy(mine, t.payload(n))
+	}
+	return nil, nil, err
+}
+
+// depth is how many operations go to a flush: 64, or as many as make 64 MiB.
+func (t *trial) depth() int { return min(64, max(1, 64<<20/max(t.size, 1))) }
+
+func (t *trial) puts() error { return t.stream(true) }
+func (t *trial) gets() error { return t.stream(false) }
+
+func (t *trial) stream(put bool) error {
+	depth, size, base := t.depth(), t.size, t.offset
+	t.ops = depth * t.goroutines
+	buf, remote, err := t.transfer(t.ops, put)
+	if remote == nil {
+		return err
+	}
+	if t.worker == nil {
+		t.loop = func(n int) error {
+			return t.together(func(g int) (err error) {
+				for round := 0; round < n && err == nil; round++ {
+					for i, at := 0, g*depth*size; i < depth; i, at = i+1, at+size {
+						if put {
+							remote.StartPut(base+at, buf[at:at+size]).Release()
+						} else {
+							remote.StartGet(base+at, buf[at:at+size]).Release()
+						}
+					}
+					err = remote.Flush(t.ctx)
+				}
+				return err
+			})
+		}
+		return nil
+	}
+	view, r := remote.On(t.worker), new(events.Request)
+	t.loop = func(n int) (err error) {
+		for ; n > 0 && err == nil; n-- {
+			for i, at := 0, 0; i < depth && err == nil; i, at = i+1, at+size {
+				if put {
+					err = view.Put(base+at, buf[at:at+size], nil)
+				} else {
+					err = view.Get(base+at, buf[at:at+size], nil)
+				}
+			}
+			if err == nil {
+				err = t.wait(view.Flush(r), r)
+			}
+		}
+		return err
+	}
+	return nil
+}
+
+// wait finishes the Worker's call that returned err.
+func (t *trial) wait(err error, r *events.Request) error {
+	if err != nil {
+		return err
+	}
+	return t.worker.Wait(t.ctx, r)
+}
+
+func (t *trial) putLatency() error {
+	buf, remote, err := t.transfer(1, true)
+	if remote == nil {
+		return err
+	}
+	view, r := t.view(remote)
+	t.loop = func(n int) (err error) {
+		for ; n > 0 && err == nil; n-- {
+			if t.worker == nil {
+				err = remote.Put(t.ctx, t.offset, buf)
+			} else if err = view.Put(t.offset, buf, r); err == nil {
+				err = t.worker.Wait(t.ctx, r)
+			}
+		}
+		return err
+	}
+	return nil
+}
+
+func (t *trial) getLatency() error {
+	buf, remote, err := t.transfer(1, false)
+	if remote == nil {
+		return err
+	}
+	view, r := t.view(remote)
+	t.loop = func(n int) (err error) {
+		for ; n > 0 && err == nil; n-- {
+			if t.worker == nil {
+				err = remote.Get(t.ctx, t.offset, buf)
+			} else if err = view.Get(t.offset, buf, r); err == nil {
+				err = t.worker.Wait(t.ctx, r)
+			}
+		}
+		return err
+	}
+	return nil
+}
+
+func (t *trial) view(remote *dma.Remote) (dma.WorkerRemote, *events.Request) {
+	if t.worker == nil {
+		return dma.WorkerRemote{}, nil
+	}
+	return remote.On(t.worker), new(events.Request)
+}
+
+func (t *trial) fetchAdds() error    { return t.atomics(true) }
+func (t *trial) compareSwaps() error { return t.atomics(false) }
+
+// atomics counts up rank 1's first word.
+func (t *trial) atomics(add bool) error {
+	_, remote, err := t.expose(8)
+	if err != nil || t.job.Rank() != 0 {
+		return err
+	}
+	view, r := t.view(remote)
+	var done uint64
+	old := new(uint64)
+	t.loop = func(n int) (err error) {
+		count := done
+		for ; n > 0 && err == nil; n, count = n-1, count+1 {
+			switch {
+			case t.worker == nil && add:
+				*old, err = remote.FetchAdd(t.ctx, 0, 1)
+				continue
+			case t.worker == nil:
+				*old, err = remote.CompareSwap(t.ctx, 0, count, count+1)
+				continue
+			case add:
+				err = view.FetchAdd(0, 1, old, r)
+			default:
+				err = view.CompareSwap(0, count, count+1, old, r)
+			}
+			if err == nil {
+				err = t.worker.Wait(t.ctx, r)
+			}
+		}
+		if done = count; err == nil && *old != done-1 {
+			return fmt.Errorf("the word held %d after %d updates", *old, done-1)
+		}
+		return err
+	}
+	return nil
+}
+
+func (t *trial) eventLatency() error {
+	mine, remote, err := t.expose(t.size)
+	if err != nil || t.job.Rank() > 1 {
+		return err
+	}
+	t.ops = 2
+	t.verify(func() []byte { return mine }, t.size)
+	buf, first := t.payload(t.size), t.job.Rank() == 0
+	if t.worker == nil {
+		event, err := t.job.NewEvent(0)
+		if err != nil {
+			return err
+		}
+		t.cleanUp = append(t.cleanUp, event.Close)
+		t.loop = func(n int) (err error) {
+			for turn := 0; turn < 2*n && err == nil; turn++ {
+				if (turn%2 == 0) == first {
+					err = remote.PutEvent(t.ctx, t.offset, buf, event.ID())
+				} else {
+					event.Rearm(1)
+					err = event.Wait(t.ctx)
+				}
+			}
+			return err
+		}
+		return nil
+	}
+	event, err := t.worker.NewEvent(0)
+	if err != nil {
+		return err
+	}
+	t.cleanUp = append(t.cleanUp, event.Close)
+	view, r := t.view(remote)
+	t.loop = func(n int) (err error) {
+		for turn := 0; turn < 2*n && err == nil; turn++ {
+			if (turn%2 == 0) == first {
+				err = view.PutEvent(t.offset, buf, event.ID(), nil)
+			} else {
+				event.Rearm(1)
+				err = event.Wait(t.ctx)
+			}
+		}
+		return errors.Join(err, t.wait(view.Flush(r), r))
+	}
+	return nil
+}
+
+// lineLatency uses the library only to share memory. It shows how far apart the two cores are.
+func (t *trial) lineLatency() error {
+	t.benchFlags = &benchFlags{duration: min(t.duration, 30*time.Millisecond)}
+	mine, remote, err := t.expose(8)
+	if err != nil || t.job.Rank() > 1 {
+		return err
+	}
+	theirs, err := remote.Slice(t.ctx)
+	if err != nil {
+		return err
+	}
+	partner, err := t.job.PeerContext(t.job.Rank() ^ 1)
+	if err != nil {
+		return err
+	}
+	t.ops = 2
+	in, out, first := (*uint64)(unsafe.Pointer(&mine[0])), (*uint64)(unsafe.Pointer(&theirs[0])), t.job.Rank() == 0
+	t.loop = func(n int) error {
+		for count := binary.NativeEndian.Uint64(theirs) + 1; n > 0; n, count = n-1, count+1 {
+			if first {
+				order.StoreRelease(out, count)
+			}
+			for polls := 1; atomic.LoadUint64(in) != count; polls++ {
+				if polls%4096 == 0 {
+					if spin.Yield(); partner.Err() != nil {
+						return context.Cause(partner)
+					}
+				}
+			}
+			if !first {
+				order.StoreRelease(out, count)
+			}
+		}
+		return nil
+	}
+	return nil
+}
