@@ -95,8 +95,16 @@ func (w *Window) atomic(ctx context.Context, op hal.Op, rank, offset int, operan
 // StartPut starts a Put. The library owns data until the request is done or a
 // Flush has succeeded. Any error is the request's, and the next Flush's too.
 func (w *Window) StartPut(rank, offset int, data []byte) *events.SharedRequest {
+	if len(data) == 8 {
+		if m := writable(w.parts, rank, offset, 8); m != nil && mapped.PutWord(m, offset, (*[8]byte)(data)) {
+			return events.Succeeded()
+		}
+	}
+	return w.startPut(rank, offset, data)
+}
+
+func (w *Window) startPut(rank, offset int, data []byte) *events.SharedRequest {
 	if m := writable(w.parts, rank, offset, len(data)); m != nil && mapped.Put(m, offset, data) {
-		order.Fence()
 		return events.Succeeded()
 	}
 	return w.start(access{op: hal.OpPut, rank: rank, offset: offset, data: data})
@@ -157,7 +165,7 @@ func (w *Window) StartFlushAll() *events.SharedRequest {
 }
 
 func (w *Window) flush(ctx context.Context, rank int) error {
-	if w.unsettled.Load() == 0 {
+	if order.Fence(); w.unsettled.Load() == 0 {
 		return nil
 	}
 	c := w.newCall(access{rank: rank})

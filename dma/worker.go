@@ -50,11 +50,21 @@ func holding(m *hal.Mapping, offset, n int) *hal.Mapping {
 
 // instant reports whether an operation with r may end within its call, unrecorded.
 func (v *WorkerWindow) instant(r *events.Request) bool {
-	return !v.worker.Closed() && events.Instant(r)
+	return v.worker.Free() && events.Instant(r)
 }
 
 // Put writes data at offset of a rank's part. The request is done when that rank can see it.
 func (v *WorkerWindow) Put(rank, offset int, data []byte, r *events.Request) error {
+	// The first case makes no call, which halves its cost. So it is in Get and FetchAdd.
+	if len(data) == 8 && r == nil && v.worker.Free() {
+		if m := writable(v.parts, rank, offset, 8); m != nil && mapped.PutWord(m, offset, (*[8]byte)(data)) {
+			return nil
+		}
+	}
+	return v.put(rank, offset, data, r)
+}
+
+func (v *WorkerWindow) put(rank, offset int, data []byte, r *events.Request) error {
 	if m := writable(v.parts, rank, offset, len(data)); m != nil && v.instant(r) {
 		v.worker.Enter()
 		done := mapped.Put(m, offset, data)
@@ -96,6 +106,15 @@ func (v *WorkerWindow) tryRaise(rank int, event events.EventID) bool {
 
 // Get fills buf from offset of a rank's part.
 func (v *WorkerWindow) Get(rank, offset int, buf []byte, r *events.Request) error {
+	if len(buf) == 8 && v.instant(r) {
+		if m := readable(v.parts, rank, offset, 8); m != nil && mapped.GetWord(m, offset, (*[8]byte)(buf)) {
+			return nil
+		}
+	}
+	return v.get(rank, offset, buf, r)
+}
+
+func (v *WorkerWindow) get(rank, offset int, buf []byte, r *events.Request) error {
 	if m := readable(v.parts, rank, offset, len(buf)); m != nil && v.instant(r) {
 		v.worker.Enter()
 		done := mapped.Get(m, offset, buf)
@@ -109,6 +128,12 @@ func (v *WorkerWindow) Get(rank, offset int, buf []byte, r *events.Request) erro
 // FetchAdd adds delta to the 64-bit word at offset, a multiple of 8. Its former
 // value goes to *old unless that is nil.
 func (v *WorkerWindow) FetchAdd(rank, offset int, delta uint64, old *uint64, r *events.Request) error {
+	if m := writable(v.parts, rank, offset, 8); m != nil && offset%8 == 0 && old != nil && v.instant(r) {
+		if value, done := mapped.AddWord(m, offset, delta); done {
+			*old = value
+			return nil
+		}
+	}
 	return v.atomic(hal.OpFetchAdd, rank, offset, delta, 0, old, r)
 }
 

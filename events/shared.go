@@ -84,7 +84,7 @@ func (s *Shared) Lock() *Worker {
 // waitForLock cannot be starved: after a brief spin it joins the queue of
 // handed-over work, and the holder passes the lock to it in its turn.
 func (s *Shared) waitForLock() {
-	for range spin.Brief {
+	for range spin.Brief / 4 {
 		if order.Pause(); s.TryLock() {
 			return
 		}
@@ -114,18 +114,14 @@ func (s *Shared) handOver(t *task) {
 func (s *Shared) Spin(try func() bool) bool {
 	polls := 0
 	for ; !s.TryLock(); polls++ {
-		if polls == spin.Brief {
+		if polls == spin.Brief/4 {
 			return false
 		}
 		order.Pause()
 	}
 	done := try()
 	for ; !done && polls < spin.Brief; polls++ {
-		if s.poll() == 0 {
-			order.Pause()
-		} else {
-			done = try()
-		}
+		done = s.poll() > 0 && try()
 	}
 	s.Unlock()
 	return done

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 
 	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/order"
 	"github.com/doorbell/doorbell/internal/spin"
 )
 
@@ -48,7 +49,8 @@ var (
 	closedChannel = func() chan struct{} { c := make(chan struct{}); close(c); return c }()
 )
 
-// Succeeded returns the request for any operation that ended well within its call.
+// Succeeded returns the request for any operation that ended well within its
+// call. Its Wait and Done fence, so that stores to mapped memory need not.
 func Succeeded() *SharedRequest { return &succeeded }
 
 // Start runs call, now or by way of the Worker's holder, and returns r.
@@ -113,7 +115,7 @@ func (r *SharedRequest) watch() bool {
 
 // Done returns a channel that is closed when the operation has ended.
 func (r *SharedRequest) Done() <-chan struct{} {
-	if r.done() {
+	if order.Fence(); r.done() {
 		return closedChannel
 	}
 	r.mu.Lock()
@@ -152,8 +154,9 @@ func (r *SharedRequest) abort(cause error) {
 // Wait returns how the operation ended. If ctx ends first, Wait cancels the
 // operation and still waits, so its buffers are free when it returns.
 func (r *SharedRequest) Wait(ctx context.Context) error {
-	if r.done() {
-		return r.err
+	if r == &succeeded {
+		order.Fence()
+		return nil
 	}
 	return r.wait(ctx)
 }
@@ -208,7 +211,13 @@ func (r *SharedRequest) sleep(stop func() <-chan struct{}) bool {
 // Release lets the library reuse a request that is done, which saves an
 // allocation. It is optional. Nobody may touch the request afterwards.
 func (r *SharedRequest) Release() {
-	if r.call == nil || !r.done() {
+	if r.call != nil {
+		r.release()
+	}
+}
+
+func (r *SharedRequest) release() {
+	if !r.done() {
 		return
 	}
 	if r.slept {

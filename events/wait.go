@@ -5,7 +5,6 @@ import (
 	"fmt"
 
 	"github.com/doorbell/doorbell/hal"
-	"github.com/doorbell/doorbell/internal/order"
 	"github.com/doorbell/doorbell/internal/spin"
 )
 
@@ -51,9 +50,7 @@ func (w *Worker) Until(ctx context.Context, done func() bool) error {
 		if done() {
 			return nil
 		}
-		if w.poll() == 0 {
-			order.Pause()
-		}
+		w.poll()
 	}
 	if w.life.CompareAndSwap(lifeOpen, lifeWaiting) {
 		defer func() {

@@ -10,7 +10,6 @@ import (
 
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/fifo"
-	"github.com/doorbell/doorbell/internal/order"
 	"github.com/doorbell/doorbell/internal/spin"
 )
 
@@ -122,6 +121,9 @@ func (w *Worker) Leave() {
 	w.inUse = false
 }
 
+// Free reports whether the Worker is open and not between Enter and Leave.
+func (w *Worker) Free() bool { return !w.inUse && !w.closed }
+
 // Closed reports whether the Worker has been closed.
 func (w *Worker) Closed() bool { return w.closed }
 
@@ -134,7 +136,6 @@ func (w *Worker) Advance() int {
 		w.idle = 0
 		return n
 	}
-	order.Pause()
 	if w.idle++; w.idle%(4*spin.Brief) == 0 {
 		if w.idle%(64*spin.Brief) == 0 {
 			runtime.Gosched()
@@ -228,7 +229,7 @@ func (w *Worker) doom(l *Link, err error) {
 // given up. The bound is for other peers that keep sending.
 func (w *Worker) drain() {
 	for i := range w.ports {
-		for round := 0; round < 1<<12 && w.pollPort(&w.ports[i]) == len(w.batch); round++ {
+		for round := 0; round < 1<<12 && w.pollPort(&w.ports[i]) > 0; round++ {
 		}
 	}
 }

@@ -71,8 +71,8 @@ type Port interface {
 	// the error.
 	Post(batch []Descriptor) int
 
-	// Poll writes completions to out and returns how many. Fewer than len(out)
-	// means that it found no more. It takes back the messages that the last Poll
+	// Poll writes completions to out and returns how many; none means that it found
+	// nothing. It takes back the messages that the last Poll
 	// lent, and undoes Arm. After Close it returns what is left.
 	//
 	// A peer's puts, gets and atomics do not wait for the owner to poll. Its

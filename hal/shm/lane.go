@@ -139,7 +139,12 @@ func (l *lane) Poll(out []hal.Completion) int {
 			e.rx.free()
 			l.alert(e, &e.rx.ring.writerAsleep)
 		}
-		if n == len(out) || !e.rx.ready() {
+		if n == len(out) {
+			continue
+		}
+		if !e.rx.ready() {
+			e.rx.streaming = false
+			e.tx.anticipate()
 			continue
 		}
 		got, err := e.rx.read(out[n:], e.conn)

@@ -71,6 +71,8 @@ type writer struct {
 	ring                 *ring
 	slots, bulk          uint64 // used so far
 	slotLimit, bulkLimit uint64 // free up to here, as last read
+	anticipated          uint64
+	eagerPolls           int
 }
 
 // refresh reads how much the reader has freed, and reports whether it is more than before.
@@ -85,6 +87,22 @@ func (w *writer) refresh() bool {
 func (w *writer) room() bool {
 	return w.slots < w.slotLimit || w.refresh() && w.slots < w.slotLimit
 }
+
+// anticipate is called while the other ring is empty. For a while after a write
+// it keeps asking for the next slot's line, which the reader's polling takes
+// away. Should the answer call for another write, the line's journey then
+// overlaps the answer's own, and the exchange takes a fifth less time.
+func (w *writer) anticipate() {
+	if w.anticipated != w.slots {
+		w.anticipated, w.eagerPolls = w.slots, eagerPolls
+	}
+	if w.eagerPolls > 0 {
+		w.eagerPolls--
+		order.PrefetchWrite(&w.ring.slots[w.slots%ringSlots].word)
+	}
+}
+
+const eagerPolls = 256
 
 // writeWord is write for a payload of exactly 8 bytes, and small enough to inline.
 func (w *writer) writeWord(word uint64, payload []byte) {
@@ -128,6 +146,7 @@ type reader struct {
 	ring                  *ring
 	slots, bulk           uint64 // read so far
 	freedSlots, freedBulk uint64 // as last published
+	streaming             bool   // the last look found a message
 	stuck                 bool   // the next slot makes no sense
 }
 
@@ -138,6 +157,11 @@ func (r *reader) ready() bool {
 
 // read lends waiting messages to out, as coming from conn, and returns how many.
 func (r *reader) read(out []hal.Completion, conn hal.Conn) (int, error) {
+	// A lone message is passed on without a look at the next slot. The writer's
+	// prefetcher has often taken that line, and the answer would wait for it.
+	if !r.streaming {
+		r.streaming, out = true, out[:1]
+	}
 	for i := range out {
 		s := &r.ring.slots[r.slots%ringSlots]
 		word := atomic.LoadUint64(&s.word)

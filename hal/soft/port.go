@@ -193,7 +193,7 @@ func (p *Port) Poll(out []hal.Completion) int {
 func (p *Port) serve() {
 	p.standby.Polled()
 	for range pollRounds {
-		if received, _ := p.step(); received < len(p.batch) {
+		if received, _ := p.step(); received == 0 {
 			return
 		}
 	}

@@ -4,6 +4,9 @@
 package mapped
 
 import (
+	"sync/atomic"
+	"unsafe"
+
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/kernel"
 	"github.com/doorbell/doorbell/internal/order"
@@ -15,11 +18,6 @@ func Put(m *hal.Mapping, offset int, data []byte) bool {
 		return false
 	}
 	kernel.Copy(m.Bytes[offset:], data)
-	return Stored(m)
-}
-
-// Stored is the check after a store.
-func Stored(m *hal.Mapping) bool {
 	if m.Fence {
 		order.Fence()
 	}
@@ -32,13 +30,36 @@ func Get(m *hal.Mapping, offset int, data []byte) bool {
 		return false
 	}
 	kernel.Copy(data, m.Bytes[offset:][:len(data)])
-	return Loaded(m)
-}
-
-// Loaded is the check after a load.
-func Loaded(m *hal.Mapping) bool {
 	order.LoadFence()
 	return m.Live()
+}
+
+// PutWord is Put for 8 bytes, the commonest size of all, and small enough to
+// inline. It may report false of a live mapping, so fall back on Put.
+func PutWord(m *hal.Mapping, offset int, data *[8]byte) bool {
+	if m.Fence || m.Generation.Load() != m.Want {
+		return false
+	}
+	*(*[8]byte)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(m.Bytes)), offset)) = *data
+	return m.Live()
+}
+
+// GetWord is to Get as PutWord is to Put.
+func GetWord(m *hal.Mapping, offset int, data *[8]byte) bool {
+	if m.Generation.Load() != m.Want {
+		return false
+	}
+	*data = *(*[8]byte)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(m.Bytes)), offset))
+	order.LoadFence()
+	return m.Live()
+}
+
+// AddWord is Atomic for a fetch-add, and small enough to inline.
+func AddWord(m *hal.Mapping, offset int, delta uint64) (uint64, bool) {
+	if m.Generation.Load() != m.Want {
+		return 0, false
+	}
+	return atomic.AddUint64((*uint64)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(m.Bytes)), offset)), delta) - delta, m.Live()
 }
 
 // Atomic does op on the word at offset, and returns its former value.

@@ -38,3 +38,8 @@ func membarrier(cmd uintptr) bool {
 // Pause tells the CPU that the caller is spinning, which leaves the line being
 // watched to its writer for a moment.
 func Pause()
+
+// PrefetchWrite starts to fetch the line of p, for writing.
+//
+//go:noescape
+func PrefetchWrite(p *uint64)

@@ -7,14 +7,12 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/doorbell/doorbell/internal/order"
 )
 
 const (
 	// Brief is how many empty polls pass before a waiter offers its core to
 	// others: a few microseconds, which covers a round trip between cores.
-	Brief = 128
+	Brief = 512
 
 	// patience is how long a waiter then keeps polling. It is about the cost of
 	// a sleep and a wake-up.
@@ -38,7 +36,6 @@ func (b *Backoff) SkipBrief() { b.polls = Brief }
 func (b *Backoff) Wait() bool {
 	b.polls++
 	if b.polls <= Brief {
-		order.Pause()
 		return true
 	}
 	if b.polls == Brief+1 {
