@@ -10,7 +10,6 @@
 package am
 
 import (
-	"encoding/binary"
 	"fmt"
 
 	"github.com/doorbell/doorbell/events"
@@ -22,7 +21,7 @@ import (
 const (
 	MaxID      = 512     // bytes in a channel's id
 	MaxSize    = 1 << 30 // bytes in a message
-	MaxCredits = 1 << 20 // messages that one stream may have unreleased
+	MaxCredits = 1 << 20 // messages that one stream may have waiting
 	MaxStreams = 1 << 16 // streams open from one endpoint to another
 )
 
@@ -93,20 +92,19 @@ type peer struct {
 }
 
 // Receive implements events.Receiver.
-func (p *peer) Receive(imm uint32, data []byte) error {
-	kind, number := imm&(1<<kindBits-1), imm>>kindBits
+func (p *peer) Receive(batch []hal.Completion) (int, error) {
+	kind, number := batch[0].Imm&(1<<kindBits-1), batch[0].Imm>>kindBits
 	if kind == frameWhole && int(number) < len(p.sources) {
-		if s := p.sources[number]; s != nil && s.credits > 0 && s.partial == nil && len(data) <= s.channel.size {
-			m := s.begin(len(data))
-			if len(data) == 8 {
-				binary.LittleEndian.PutUint64(m.Data, binary.LittleEndian.Uint64(data))
-			} else {
-				copy(m.Data, data)
+		if s := p.sources[number]; s != nil && s.credits > 0 && s.partial == nil {
+			if n := s.takeSmall(batch); n > 0 {
+				return n, nil
 			}
-			s.channel.handler(m)
-			return nil
 		}
 	}
+	return 1, p.receive(kind, number, batch[0].Data)
+}
+
+func (p *peer) receive(kind, number uint32, data []byte) error {
 	switch {
 	case number >= MaxStreams || kind > frameNotFound:
 		return protocolError("frame %d for stream %d", kind, number)

@@ -11,40 +11,25 @@ import (
 	"github.com/doorbell/doorbell/internal/kernel"
 )
 
-// Message is a whole message. Its handler owns it until it calls Release.
-type Message struct {
-	Data   []byte
-	source *source
-}
-
-// Origin returns who sent m.
-func (m *Message) Origin() events.Endpoint { return m.source.peer.endpoint }
-
-// Release gives m's memory back, and its credit to the sender.
-func (m *Message) Release() {
-	s := m.source
-	s.channel.free.Put(m)
-	if s.owed++; s.owed >= s.channel.batch || s.credits == 0 {
-		s.repay()
-	}
-}
-
-// Channel receives the messages that are sent to one id.
+// Channel receives the messages that are sent to one id, in each stream's order.
 type Channel struct {
-	mux     *Mux
-	id      string
+	inbox   fifo.Queue[entry]
 	size    int
 	credits int
-	batch   int // how many credits are worth a frame while the sender still has some
-	handler func(*Message)
+	free    fifo.Free[[]byte]
+
+	// OnMessage, if set, runs inside Advance when messages have arrived. It may
+	// take them and send, but not wait or advance.
+	OnMessage func()
+
+	mux     *Mux
+	id      string
 	sources fifo.List[*source]
-	free    fifo.Free[Message]
 }
 
 // Handle opens a channel for messages of up to size bytes. Each stream may have
-// that many credits' worth of them unreleased. The handler runs inside Advance,
-// in each stream's order; it may send, but not wait or advance.
-func (m *Mux) Handle(id string, size, credits int, handler func(*Message)) (*Channel, error) {
+// that many credits' worth of them waiting.
+func (m *Mux) Handle(id string, size, credits int) (*Channel, error) {
 	switch {
 	case m.worker.Closed():
 		return nil, fmt.Errorf("worker: %w", hal.ErrClosed)
@@ -60,7 +45,7 @@ func (m *Mux) Handle(id string, size, credits int, handler func(*Message)) (*Cha
 	if err := checkID(id); err != nil {
 		return nil, err
 	}
-	c := &Channel{mux: m, id: id, size: size, credits: credits, batch: max(1, credits/4), handler: handler}
+	c := &Channel{mux: m, id: id, size: size, credits: credits}
 	m.channels[id] = c
 	for early := m.early[id]; early != nil && early.Front() != nil; {
 		c.accept(early.Front().Value)
@@ -68,7 +53,7 @@ func (m *Mux) Handle(id string, size, credits int, handler func(*Message)) (*Cha
 	return c, nil
 }
 
-// Close ends the channel and fails its streams.
+// Close ends the channel, drops its messages and fails its streams.
 func (c *Channel) Close() {
 	if c.mux.channels[c.id] == c {
 		delete(c.mux.channels, c.id)
@@ -76,12 +61,12 @@ func (c *Channel) Close() {
 	for c.sources.Front() != nil {
 		c.sources.Front().Value.close(frameClosed)
 	}
-	c.free = fifo.Free[Message]{}
+	c.inbox, c.free = fifo.Queue[entry]{}, fifo.Free[[]byte]{}
 }
 
 func (c *Channel) accept(s *source) {
 	s.leave()
-	s.channel, s.credits = c, c.credits
+	s.channel, s.credits, s.batch = c, c.credits, max(1, c.credits/4)
 	c.sources.Push(&s.place)
 	s.peer.reply(frameAccept, s)
 }
@@ -92,7 +77,9 @@ type source struct {
 	channel *Channel // nil while it does not exist
 	credits int      // that the sender holds, or has spent on messages still to arrive
 	owed    int      // released, and not yet given back
-	partial *Message // of which filled bytes have come
+	batch   int      // how many are worth a frame while the sender still has some
+	origin  events.Endpoint
+	partial *[]byte // of which filled bytes have come
 	filled  int
 
 	number   uint32
@@ -103,7 +90,7 @@ type source struct {
 	dropped  bool
 }
 
-// fromSender takes any frame from a sender but a whole message that is in order.
+// fromSender takes any frame from a sender but a small message that is in order.
 func (p *peer) fromSender(kind, number uint32, data []byte) error {
 	if grow := int(number) + 1 - len(p.sources); grow > 0 {
 		p.sources = append(p.sources, make([]*source, grow)...)
@@ -120,13 +107,19 @@ func (p *peer) fromSender(kind, number uint32, data []byte) error {
 		if size > s.channel.size {
 			return protocolError("a message of %d bytes, limit %d", size, s.channel.size)
 		}
-		s.partial, s.filled = s.begin(size), 0
+		s.spend()
+		s.partial, s.filled = s.channel.buffer(size), 0
 		return s.fill(data[4:])
+	case kind == frameWhole && s.credits > 0 && s.partial == nil && len(data) <= s.channel.size:
+		s.spend()
+		s.partial, s.filled = s.channel.buffer(len(data)), 0
+		return s.fill(data)
 	case kind == frameMore && s.partial != nil:
 		return s.fill(data)
 	case kind == frameAbort && s.partial != nil:
-		s.partial.Release()
+		s.channel.free.Put(s.partial)
 		s.partial = nil
+		s.release()
 	default:
 		return protocolError("frame %d of %d bytes is out of place on stream %d", kind, len(data), number)
 	}
@@ -135,7 +128,7 @@ func (p *peer) fromSender(kind, number uint32, data []byte) error {
 
 func (p *peer) open(number uint32, id string) {
 	m := p.mux
-	s := &source{peer: p, number: number, id: id}
+	s := &source{peer: p, origin: p.endpoint, number: number, id: id}
 	s.place.Value, p.sources[number] = s, s
 	if c := m.channels[id]; c != nil {
 		c.accept(s)
@@ -154,43 +147,69 @@ func (p *peer) open(number uint32, id string) {
 	})
 }
 
-// begin spends a credit on a message of that size.
-func (s *source) begin(size int) *Message {
-	m := s.channel.free.Get()
-	if m == nil || cap(m.Data) < size {
-		m = s.channel.newMessage(size)
-	}
-	m.Data = m.Data[:size]
-	if m.source != s {
-		m.source = s
-	}
-	if s.credits--; s.credits == 0 && s.owed > 0 {
+// spend takes the credit of a message that has begun to arrive.
+func (s *source) spend() {
+	if s.credits--; s.credits == 0 {
 		s.repay()
 	}
-	return m
 }
 
-// newMessage rounds up, so that messages of growing sizes allocate rarely.
-func (c *Channel) newMessage(size int) *Message {
-	return &Message{Data: make([]byte, min(c.size, max(64, size+size/4)))}
+// release owes the sender a credit. One that has none left gets it at once.
+func (s *source) release() {
+	if s.owed++; s.owed >= s.batch || s.credits == 0 {
+		s.repay()
+	}
 }
 
 func (s *source) fill(data []byte) error {
-	m := s.partial
-	if len(data) > len(m.Data)-s.filled {
-		return protocolError("fragments run past the %d bytes of their message", len(m.Data))
+	c, message := s.channel, *s.partial
+	if len(data) > len(message)-s.filled {
+		return protocolError("fragments run past the %d bytes of their message", len(message))
 	}
-	kernel.Copy(m.Data[s.filled:], data)
-	if s.filled += len(data); s.filled == len(m.Data) {
-		s.partial = nil
-		s.channel.handler(m)
+	kernel.Copy(message[s.filled:], data)
+	if s.filled += len(data); s.filled == len(message) {
+		c.inbox.Push(entry{source: s, large: s.partial})
+		if s.partial = nil; c.OnMessage != nil {
+			c.OnMessage()
+		}
 	}
 	return nil
 }
 
+// takeSmall takes the small messages of its own that start batch, and returns how many.
+func (s *source) takeSmall(batch []hal.Completion) (n int) {
+	c, conn, whole := s.channel, batch[0].Conn, batch[0].Imm
+	limit := min(c.size, len(entry{}.small))
+	for batch = batch[:min(len(batch), s.credits)]; n < len(batch); n++ {
+		in := &batch[n]
+		if in.Kind != hal.Message || in.Conn != conn || in.Imm != whole || len(in.Data) > limit {
+			break
+		}
+		if c.inbox.Full() {
+			c.inbox.Grow()
+		}
+		e := c.inbox.Claim()
+		if e.size = int32(len(in.Data)); e.source != s {
+			e.source = s
+		}
+		if len(in.Data) == 8 {
+			kernel.Word(e.small[:], in.Data)
+		} else {
+			copy(e.small[:], in.Data)
+		}
+	}
+	if s.credits -= n; s.credits == 0 {
+		s.repay()
+	}
+	if n > 0 && c.OnMessage != nil {
+		c.OnMessage()
+	}
+	return n
+}
+
 // repay returns the credits that are owed.
 func (s *source) repay() {
-	if !s.repaying && !s.dropped {
+	if s.owed > 0 && !s.repaying && !s.dropped {
 		s.repaying = true
 		s.peer.reply(frameCredit, s)
 	}

@@ -97,7 +97,7 @@ func (s *Stream) Err() error { return s.err }
 
 // Inject sends a message that fits one frame, if that can be done at once.
 func (s *Stream) Inject(data []byte) bool {
-	if s.credits > 0 && len(data) <= s.direct && s.link.TrySend(s.whole, nil, data) {
+	if s.credits > 0 && len(data) <= s.direct && s.link.Inject(s.whole, data) {
 		s.credits--
 		return true
 	}

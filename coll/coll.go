@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"math/bits"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 	"unicode"
@@ -26,8 +27,7 @@ import (
 const MaxValue = 1 << 20
 
 const (
-	channelID = "collectives"
-	barrier   = "Barrier"
+	barrier = "Barrier"
 
 	// grace lets a collective that a dead rank had finished end on the others too.
 	grace = 500 * time.Millisecond
@@ -56,17 +56,23 @@ type Group struct {
 // 2^k before it, and so gets that of the one 2^k after it.
 type round struct {
 	to, from *am.Stream // from carries nothing, and only fails when its rank is lost
-	inbox    fifo.Queue[*am.Message]
+	inbox    *am.Channel
 	sending  events.Request
 }
+
+func channelID(round int) string { return "collectives, round " + strconv.Itoa(round) }
 
 // New returns the group of mux's Worker.
 func New(mux *am.Mux) (*Group, error) {
 	w := mux.Worker()
 	g := &Group{mux: mux, self: w.Endpoint(), size: w.Node().Size}
 	g.rounds = make([]round, bits.Len(uint(g.size-1)))
-	if _, err := mux.Handle(channelID, am.MaxSize, 8, g.arrive); err != nil {
-		return nil, err
+	for i := range g.rounds {
+		inbox, err := mux.Handle(channelID(i), am.MaxSize, 8)
+		if err != nil {
+			return nil, err
+		}
+		g.rounds[i].inbox, inbox.OnMessage = inbox, g.step
 	}
 	death := w.Node().Death()
 	context.AfterFunc(death, func() {
@@ -118,16 +124,6 @@ func (op *operation) Cancel() {
 	events.Finish(r, hal.ErrCanceled)
 }
 
-func (g *Group) arrive(m *am.Message) {
-	distance := uint((m.Origin().Rank - g.self.Rank + g.size) % g.size)
-	if bits.OnesCount(distance) != 1 || g.err != nil {
-		m.Release()
-		return
-	}
-	g.rounds[bits.TrailingZeros(distance)].inbox.Push(m)
-	g.step()
-}
-
 // step goes as far as the messages that have come allow.
 func (g *Group) step() {
 	for g.queue.Len() > 0 {
@@ -170,20 +166,20 @@ func (g *Group) exchange(op *operation) (bool, error) {
 	case r.inbox.Len() == 0:
 		return false, r.from.Err()
 	}
-	m := r.inbox.Pop()
-	defer m.Release()
-	purpose, values, ok := cutField(m.Data)
+	message, origin := r.inbox.Front()
+	defer r.inbox.Pop()
+	purpose, values, ok := cutField(message)
 	switch {
 	case ok && len(purpose) == 0:
 		return false, news(values)
 	case string(purpose) != op.purpose:
 		return false, fmt.Errorf("%w: rank %d called %s where rank %d called %q",
-			hal.ErrInvalid, g.self.Rank, op.purpose, m.Origin().Rank, purpose)
+			hal.ErrInvalid, g.self.Rank, op.purpose, origin.Rank, purpose)
 	}
 	for want := min(2*g.have, g.size); g.have < want; g.have++ {
 		var value []byte
 		if value, values, ok = cutField(values); !ok {
-			return false, fmt.Errorf("%v: %w: too few values", m.Origin(), hal.ErrProtocol)
+			return false, fmt.Errorf("%v: %w: too few values", origin, hal.ErrProtocol)
 		}
 		g.out = appendField(g.out, value)
 	}
@@ -193,7 +189,7 @@ func (g *Group) exchange(op *operation) (bool, error) {
 func (g *Group) connect(round int) (err error) {
 	r := &g.rounds[round]
 	open := func(distance int) (*am.Stream, error) {
-		s, err := g.mux.Open(events.Endpoint{Rank: (g.self.Rank + distance) % g.size, Worker: g.self.Worker}, channelID, nil)
+		s, err := g.mux.Open(events.Endpoint{Rank: (g.self.Rank + distance) % g.size, Worker: g.self.Worker}, channelID(round), nil)
 		if err == nil {
 			s.OnFail = func(error) { g.step() }
 		}

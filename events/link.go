@@ -9,8 +9,10 @@ import (
 
 // Receiver is the layer that takes a Link's messages.
 type Receiver interface {
-	// Receive is lent one message. An error fails the Link.
-	Receive(imm uint32, data []byte) error
+	// Receive is lent completions, of which the first is a message of its Link. It
+	// takes that and any more of the Link's that follow, and returns how many. An
+	// error fails the Link.
+	Receive(batch []hal.Completion) (int, error)
 
 	// Lost is called once, after the last message.
 	Lost(err error)
@@ -24,6 +26,8 @@ type Link struct {
 	meeting *meeting
 	port    *port
 	conn    hal.Conn
+	batch   []hal.Descriptor // send, as a slice
+	poster  hal.Port
 	inline  int
 
 	up       bool // connected, and not failed
@@ -74,10 +78,10 @@ func (w *Worker) newLink(m *meeting) {
 	} else {
 		l.conn, w.conns = hal.Conn(len(w.conns)), append(w.conns, l)
 	}
-	l.send[0].Conn = l.conn
+	l.send[0].Conn, l.batch = l.conn, l.send[:]
 	l.event[0] = hal.Descriptor{Op: hal.OpPut, Flags: hal.RaiseEvent, Conn: l.conn}
 	l.port = &w.ports[w.node.Route(m.route.to.Rank)]
-	l.inline = l.port.inline
+	l.poster, l.inline = l.port.Port, l.port.inline
 	w.connecting.Add(1)
 }
 
@@ -107,8 +111,15 @@ func (l *Link) TrySend(imm uint32, header, data []byte) bool {
 	d := &l.send[0]
 	d.Imm, d.Header, d.Data = imm, header, data
 	taken := l.port.Post(l.send[:]) == 1
-	d.Data = nil
+	d.Header, d.Data = nil, nil
 	return taken
+}
+
+// Inject is TrySend with no header, on a Link that has been up. The Link keeps
+// data reachable, but unused, until its next send.
+func (l *Link) Inject(imm uint32, data []byte) bool {
+	l.send[0].Imm, l.send[0].Data = imm, data
+	return l.poster.Post(l.batch) != 0
 }
 
 // TryRaise raises a destination event at the peer, after the caller's stores to

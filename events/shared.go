@@ -14,7 +14,7 @@ import (
 //
 // Advance and NewEvent are for programs. The other methods are for layers.
 type Shared struct {
-	held    atomic.Bool
+	held    uint64
 	worker  *Worker
 	standby spin.Standby
 	lender  chan struct{} // set while the holder has the lock on loan
@@ -47,7 +47,7 @@ func (s *Shared) poll() int {
 // TryLock takes the Worker if it is free. It first runs what was handed over,
 // so that each goroutine's operations keep their order.
 func (s *Shared) TryLock() bool {
-	if s.held.Load() || !s.held.CompareAndSwap(false, true) {
+	if atomic.LoadUint64(&s.held) != 0 || !atomic.CompareAndSwapUint64(&s.held, 0, 1) {
 		return false
 	}
 	if s.worker.inbox.Load() != nil {
@@ -66,7 +66,7 @@ func (s *Shared) Unlock() {
 		if !s.worker.armed {
 			s.standby.Disarmed()
 		}
-		s.held.Store(false)
+		order.StoreRelease(&s.held, 0)
 		if s.worker.inbox.Load() == nil || !s.TryLock() {
 			return
 		}
@@ -97,15 +97,19 @@ func (s *Shared) waitForLock() {
 		<-returned
 		s.lender = outer
 	}})
-	go s.Advance() // in case the holder left before the push
+	s.standby.TakeOver() // in case the holder has left
 	<-lent
 }
 
 // handOver has the holder run t, or runs it if there is no holder.
+// Unlock has no fence, so a holder that is just leaving can miss t. The progress
+// goroutine then runs it, unless the caller's own wait does so first.
 func (s *Shared) handOver(t *task) {
 	s.worker.push(t)
 	if s.TryLock() {
 		s.Unlock()
+	} else {
+		s.standby.Disarmed()
 	}
 }
 
@@ -138,7 +142,7 @@ func (s *Shared) Close() error {
 // progress is the Shared as its goroutine sees it.
 type progress Shared
 
-func (p *progress) TryLock() bool { return p.held.CompareAndSwap(false, true) }
+func (p *progress) TryLock() bool { return atomic.CompareAndSwapUint64(&p.held, 0, 1) }
 func (p *progress) Unlock()       { (*Shared)(p).Unlock() }
 func (p *progress) Step() bool    { return p.worker.poll() > 0 }
 func (p *progress) Arm() bool     { return p.worker.arm() }

@@ -84,8 +84,8 @@ func newWorker(n *Node, number int) (*Worker, error) {
 
 type deaf struct{}
 
-func (deaf) Receive(uint32, []byte) error { return nil }
-func (deaf) Lost(error)                   {}
+func (deaf) Receive([]hal.Completion) (int, error) { return 1, nil }
+func (deaf) Lost(error)                            {}
 
 // Endpoint returns the Worker's name in its job.
 func (w *Worker) Endpoint() Endpoint { return Endpoint{w.node.Rank, w.number} }
@@ -177,7 +177,7 @@ func (w *Worker) poll() (n int) {
 
 func (w *Worker) pollPort(p *port) int {
 	n := p.Poll(w.batch[:])
-	for i := range w.batch[:n] {
+	for i := 0; i < n; i++ {
 		switch c := &w.batch[i]; c.Kind {
 		case hal.Message:
 			var l *Link
@@ -192,7 +192,8 @@ func (w *Worker) pollPort(p *port) int {
 			if !l.up {
 				continue
 			}
-			if err := l.receiver.Receive(c.Imm, c.Data); err != nil {
+			taken, err := l.receiver.Receive(w.batch[i:n])
+			if i += taken - 1; err != nil {
 				w.doom(l, err)
 			}
 		case hal.Event:

@@ -174,7 +174,7 @@ func (c *checker) queue() error {
 		if err != nil {
 			return err
 		}
-		c.expect(m.From == events.Endpoint{Rank: c.previous(), Worker: worker}, "a message of rank %d came as from %v", c.previous(), m.From)
+		c.expect(m.From() == events.Endpoint{Rank: c.previous(), Worker: worker}, "a message of rank %d came as from %v", c.previous(), m.From())
 		c.expect(bytes.Equal(m.Data, pattern(n, c.previous())), "a message of %d bytes is wrong or out of order", n)
 	}
 	return c.api.Barrier(c.ctx)

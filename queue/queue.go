@@ -17,6 +17,7 @@ import (
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/fifo"
+	"github.com/doorbell/doorbell/internal/kernel"
 )
 
 // MaxName bounds a queue's name, in bytes.
@@ -35,7 +36,15 @@ type Config struct {
 // Message is what a queue delivers.
 type Message struct {
 	Data []byte
-	From events.Endpoint
+	from *events.Endpoint // a pointer keeps a Message in registers
+}
+
+// From returns who sent the message.
+func (m Message) From() events.Endpoint {
+	if m.from == nil {
+		return events.Endpoint{Rank: -1}
+	}
+	return *m.from
 }
 
 // id is also how errors name the queue.
@@ -49,11 +58,11 @@ func id(name string) (string, error) {
 // WorkerQueue is the receiving end of a queue, on a Worker.
 type WorkerQueue struct {
 	worker  *events.Worker
-	waiting fifo.Queue[*am.Message]
-	lent    *am.Message
+	channel *am.Channel
+	lent    int // 1 while the caller has the message at the front
 	takers  fifo.List[*taker]
 	free    fifo.Free[taker]
-	channel *am.Channel
+	serve   func()
 	id      string
 	err     error // set once closed
 }
@@ -73,56 +82,92 @@ func NewOnWorker(mux *am.Mux, name string, config Config) (*WorkerQueue, error) 
 	q := &WorkerQueue{worker: mux.Worker(), id: id}
 	q.worker.Enter()
 	defer q.worker.Leave()
-	if q.channel, err = mux.Handle(id, config.SlotSize, config.Slots, q.arrive); err != nil {
+	if q.channel, err = mux.Handle(id, config.SlotSize, config.Slots); err != nil {
 		return nil, fmt.Errorf("%s: %w", id, err)
 	}
+	q.serve = q.serveTakers
 	return q, nil
 }
 
-func (q *WorkerQueue) arrive(m *am.Message) {
-	if e := q.takers.Front(); e != nil {
-		e.Value.give(m)
-	} else {
-		q.waiting.Push(m)
+func (q *WorkerQueue) serveTakers() {
+	for q.takers.Front() != nil && q.channel.Len() > 0 {
+		t := q.takers.Front().Value
+		q.pop(t.into, t.swap)
+		t.finish(nil)
+	}
+	if q.takers.Front() == nil {
+		q.channel.OnMessage = nil
 	}
 }
 
+// pop moves the oldest message to into, by copying or by swapping its memory.
+func (q *WorkerQueue) pop(into *Message, swap bool) {
+	if swap {
+		into.Data, into.from = q.channel.Swap(into.Data)
+		return
+	}
+	data, from := q.channel.Front()
+	if len(data) == 8 && cap(into.Data) >= 8 {
+		into.Data = into.Data[:8]
+		kernel.Word(into.Data, data)
+	} else {
+		into.Data = append(into.Data[:0], data...)
+	}
+	into.from = from
+	q.channel.Pop()
+}
+
 // Len returns how many messages had arrived, and not been taken, at the last Advance.
-func (q *WorkerQueue) Len() int { return q.waiting.Len() }
+func (q *WorkerQueue) Len() int { return q.channel.Len() - q.lent }
+
+// takeBack ends the loan of the last message.
+func (q *WorkerQueue) takeBack() {
+	if q.lent != 0 {
+		q.worker.Enter()
+		q.channel.Pop()
+		q.lent = 0
+		q.worker.Leave()
+	}
+}
+
+func (q *WorkerQueue) lend() (m Message) {
+	q.lent = 1
+	m.Data, m.from = q.channel.Front()
+	return m
+}
 
 // TryRecv takes the next message that has arrived. It makes no progress; poll
 // with Advance. The data is lent, and keeps its slot, until the next receive.
 func (q *WorkerQueue) TryRecv() (Message, bool) {
-	q.worker.Enter()
-	if q.lent != nil {
-		q.lent.Release()
-		q.lent = nil
-	}
-	q.worker.Leave()
-	if q.waiting.Len() == 0 {
+	if q.takeBack(); q.channel.Len() == 0 {
 		return Message{}, false
 	}
-	m := q.waiting.Pop()
-	q.lent = m
-	return Message{m.Data, m.Origin()}, true
+	return q.lend(), true
 }
 
 // Recv is TryRecv that advances the Worker until there is a message.
 func (q *WorkerQueue) Recv(ctx context.Context) (Message, error) {
-	for {
-		if m, ok := q.TryRecv(); ok {
-			return m, nil
-		}
-		if err := q.drained(); err != nil {
-			return Message{}, err
-		}
+	if q.lent != 0 && q.channel.Len() > 1 && q.worker.Free() && q.channel.PopSmall() {
+		data, from := q.channel.Front()
+		return Message{data, from}, nil
+	}
+	return q.recv(ctx)
+}
+
+func (q *WorkerQueue) recv(ctx context.Context) (Message, error) {
+	if q.takeBack(); q.channel.Len() == 0 {
 		if err := q.worker.Until(ctx, q.settled); err != nil {
 			return Message{}, err
 		}
+		if q.Len() == 0 {
+			return Message{}, q.drained()
+		}
+		q.takeBack() // a callback may have received meanwhile
 	}
+	return q.lend(), nil
 }
 
-func (q *WorkerQueue) settled() bool { return q.waiting.Len() > 0 || q.drained() != nil }
+func (q *WorkerQueue) settled() bool { return q.Len() > 0 || q.drained() != nil }
 
 // drained returns why an empty queue will stay so.
 func (q *WorkerQueue) drained() error {
@@ -149,16 +194,17 @@ func (q *WorkerQueue) StartRecv(into *Message, r *events.Request) error {
 	if into == nil || r == nil {
 		return errNoMessage
 	}
-	return q.take(into, nil, r)
+	return q.take(into, false, r)
 }
 
 var errNoMessage = fmt.Errorf("%w: a receive needs a message to fill, and a request", hal.ErrInvalid)
 
-// take waits for a message, to copy it to into or to hand it over in held.
-func (q *WorkerQueue) take(into *Message, held **am.Message, r *events.Request) error {
+// take has the next message go to into; see pop.
+func (q *WorkerQueue) take(into *Message, swap bool, r *events.Request) error {
 	if q.err != nil {
 		return q.err
 	}
+	q.takeBack()
 	q.worker.Enter()
 	defer q.worker.Leave()
 	t := q.free.Get()
@@ -169,10 +215,9 @@ func (q *WorkerQueue) take(into *Message, held **am.Message, r *events.Request) 
 	if err := events.Begin(q.worker, r, t); err != nil {
 		return err
 	}
-	if t.into, t.held, t.request = into, held, r; q.waiting.Len() > 0 {
-		t.give(q.waiting.Pop())
-	} else {
-		q.takers.Push(&t.place)
+	t.into, t.swap, t.request, q.channel.OnMessage = into, swap, r, q.serve
+	q.takers.Push(&t.place)
+	if q.serveTakers(); t.place.Listed() {
 		events.AwaitAnyPeer(r)
 	}
 	return nil
@@ -186,7 +231,7 @@ func (q *WorkerQueue) Close() error {
 	if q.err == nil {
 		q.err = fmt.Errorf("%s: %w", q.id, hal.ErrClosed)
 		q.channel.Close()
-		q.waiting, q.lent = fifo.Queue[*am.Message]{}, nil
+		q.lent = 0
 		for q.takers.Front() != nil {
 			q.takers.Front().Value.finish(q.err)
 		}
@@ -199,31 +244,16 @@ func (q *WorkerQueue) Close() error {
 type taker struct {
 	queue   *WorkerQueue
 	into    *Message
-	held    **am.Message
+	swap    bool
 	request *events.Request
 	place   fifo.Elem[*taker]
-}
-
-func (t *taker) give(m *am.Message) {
-	if t.into != nil {
-		t.into.take(m)
-	} else {
-		*t.held = m
-	}
-	t.finish(nil)
-}
-
-// take copies from and releases it.
-func (m *Message) take(from *am.Message) {
-	m.Data, m.From = append(m.Data[:0], from.Data...), from.Origin()
-	from.Release()
 }
 
 func (t *taker) Cancel() { t.finish(hal.ErrCanceled) }
 
 func (t *taker) finish(err error) {
 	r := t.request
-	t.into, t.held, t.request = nil, nil, nil
+	t.into, t.request = nil, nil
 	t.place.Remove()
 	t.queue.free.Put(t)
 	events.Finish(r, err)

@@ -31,7 +31,7 @@ func (q *Queue) TryRecv(buf []byte) (Message, bool) {
 	m := Message{Data: buf}
 	for polled := false; ; polled = true {
 		q.shared.Lock()
-		ok := q.pop(&m)
+		ok := q.pop(&m, false)
 		q.shared.Unlock()
 		if ok {
 			return m, true
@@ -43,27 +43,34 @@ func (q *Queue) TryRecv(buf []byte) (Message, bool) {
 }
 
 // pop takes a message if one is waiting. The caller holds the Worker.
-func (q *Queue) pop(into *Message) bool {
-	waiting := &q.queue.waiting
-	if waiting.Len() == 0 {
+func (q *Queue) pop(into *Message, swap bool) bool {
+	if q.queue.channel.Len() == 0 {
 		return false
 	}
-	into.take(waiting.Pop())
+	q.queue.pop(into, swap)
 	return true
 }
 
 // Recv waits for the next message. Its data is the caller's: it lies in buf if
 // that has the capacity, and in new memory otherwise. A cancelled Recv takes no message.
 func (q *Queue) Recv(ctx context.Context, buf []byte) (Message, error) {
+	return q.recv(ctx, buf, false)
+}
+
+func (q *Queue) recv(ctx context.Context, buf []byte, swap bool) (Message, error) {
 	if err := ctx.Err(); err != nil {
 		return Message{}, err
 	}
 	m := Message{Data: buf}
-	if q.shared.Spin(func() bool { return q.pop(&m) }) {
-		return m, nil
+	if q.shared.Spin(func() bool { return q.pop(&m, swap) }) {
+		return Message{m.Data, m.from}, nil
 	}
+	return q.await(ctx, buf, swap)
+}
+
+func (q *Queue) await(ctx context.Context, buf []byte, swap bool) (Message, error) {
 	c := calls.Get().(*call)
-	c.queue, c.message.Data, c.into = q.queue, buf, &c.message
+	c.queue, c.message.Data, c.into, c.swap = q.queue, buf, &c.message, swap
 	defer q.shared.Start(&c.SharedRequest, c).Release()
 	if err := c.Wait(ctx); err != nil {
 		return Message{}, err
@@ -83,55 +90,16 @@ func (q *Queue) StartRecv(m *Message) (*events.SharedRequest, error) {
 }
 
 // All yields each message, and last the error that ended them: that of ctx, or
-// hal.ErrClosed after Close. It copies nothing: the data is lent for one round
-// of the loop.
+// hal.ErrClosed after Close. It saves Recv's copy: the data is lent for one
+// round of the loop.
 func (q *Queue) All(ctx context.Context) iter.Seq2[Message, error] {
 	return func(yield func(Message, error) bool) {
-		var held *am.Message
-		defer func() { q.release(held) }()
-		for {
-			var err error
-			if held, err = q.exchange(ctx, held); err != nil {
-				yield(Message{}, err)
-				return
-			}
-			if !yield(Message{held.Data, held.Origin()}, nil) {
+		var m Message
+		for err := error(nil); err == nil; {
+			if m, err = q.recv(ctx, m.Data, true); !yield(m, err) {
 				return
 			}
 		}
-	}
-}
-
-// exchange releases spent, which may be nil, and waits for the next message.
-func (q *Queue) exchange(ctx context.Context, spent *am.Message) (next *am.Message, err error) {
-	waiting := &q.queue.waiting
-	if err = ctx.Err(); err == nil && q.shared.Spin(func() bool {
-		if spent != nil {
-			spent.Release()
-			spent = nil
-		}
-		if waiting.Len() > 0 {
-			next = waiting.Pop()
-		}
-		return next != nil
-	}) {
-		return next, nil
-	}
-	if q.release(spent); err != nil {
-		return nil, err
-	}
-	c := calls.Get().(*call)
-	c.queue = q.queue
-	defer q.shared.Start(&c.SharedRequest, c).Release()
-	err = c.Wait(ctx)
-	return c.held, err
-}
-
-func (q *Queue) release(m *am.Message) {
-	if m != nil {
-		q.shared.Lock()
-		m.Release()
-		q.shared.Unlock()
 	}
 }
 
@@ -228,7 +196,7 @@ type call struct {
 	queue   *WorkerQueue
 	message Message
 	into    *Message
-	held    *am.Message
+	swap    bool
 }
 
 var calls = sync.Pool{New: func() any { return new(call) }}
@@ -237,10 +205,10 @@ func (c *call) Start(_ *events.Worker, r *events.Request) error {
 	if c.sender != nil {
 		return c.sender.StartSend(c.message.Data, r)
 	}
-	return c.queue.take(c.into, &c.held, r)
+	return c.queue.take(c.into, c.swap, r)
 }
 
 func (c *call) Recycle() {
-	c.sender, c.queue, c.message, c.into, c.held = nil, nil, Message{}, nil, nil
+	c.sender, c.queue, c.message, c.into, c.swap = nil, nil, Message{}, nil, false
 	calls.Put(c)
 }

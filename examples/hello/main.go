@@ -69,7 +69,7 @@ func run(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		fmt.Printf("%v says: %s\n", m.From, m.Data)
+		fmt.Printf("%v says: %s\n", m.From(), m.Data)
 	}
 	greetings, err := win.FetchAdd(ctx, 0, 0, 0)
 	if err != nil {

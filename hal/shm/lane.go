@@ -100,7 +100,7 @@ func (l *lane) usable(d *hal.Descriptor) *end {
 	return e
 }
 
-// write publishes one slot, or reports false if there is no room.
+// write publishes one record, or reports false if there is no room.
 func (l *lane) write(e *end, word uint64, header, data []byte) bool {
 	if !e.tx.write(word, header, data) {
 		e.refused = true
@@ -153,7 +153,6 @@ func (l *lane) Poll(out []hal.Completion) int {
 		}
 		if err != nil {
 			e.link.fail(err)
-			e.rx.stuck = true
 		}
 	}
 	return n

@@ -41,6 +41,21 @@ func (p *port) Connect(ctx context.Context, conn hal.Conn, h hal.Handshake) erro
 }
 
 func (p *port) Post(batch []hal.Descriptor) int {
+	// The commonest post of all is one send of one word.
+	if byConn := p.messages.byConn; len(batch) == 1 && int(batch[0].Conn) < len(byConn) {
+		d, e := &batch[0], byConn[batch[0].Conn]
+		if d.Op == hal.OpSend && d.Flags == 0 && len(d.Data) == 8 && len(d.Header) == 0 &&
+			e != nil && e.tx.cells < e.tx.cellLimit && !e.link.fence && e.link.failure.Load() == nil {
+			if e.tx.writeWord(uint64(d.Imm)<<32, d.Data); e.tx.ring.readerAsleep.Load() != 0 {
+				e.link.wake(messageLane, &e.tx.ring.readerAsleep)
+			}
+			return 1
+		}
+	}
+	return p.postAll(batch)
+}
+
+func (p *port) postAll(batch []hal.Descriptor) int {
 	for i := range batch {
 		if !p.inject(&batch[i]) && !p.post(batch[i:i+1]) {
 			return i
@@ -63,11 +78,6 @@ func (p *port) inject(d *hal.Descriptor) bool {
 	word := uint64(d.Imm) << 32
 	switch {
 	case d.Op == hal.OpSend && d.Flags == 0 && len(d.Data) <= limits.Inline:
-		if len(d.Data) == 8 && e.tx.slots < e.tx.slotLimit {
-			e.tx.writeWord(word, d.Data)
-			l.alert(e, &e.tx.ring.readerAsleep)
-			return true
-		}
 		return l.write(e, word, nil, d.Data)
 	case d.Op == hal.OpPut && d.Flags == hal.RaiseEvent && d.Remote == nil && len(d.Data) == 0:
 		return l.write(e, word|wordEvent, nil, nil)

@@ -16,12 +16,23 @@ func (q *Queue[T]) At(i int) *T { return &q.items[(q.head+i)&(len(q.items)-1)] }
 
 // Push adds v as the newest value.
 func (q *Queue[T]) Push(v T) {
-	if q.Len() == len(q.items) {
-		q.grow()
+	if q.Full() {
+		q.Grow()
 	}
-	q.items[q.tail&(len(q.items)-1)] = v
-	q.tail++
+	*q.Claim() = v
 }
+
+// Full reports whether Claim needs a Grow first.
+func (q *Queue[T]) Full() bool { return q.Len() == len(q.items) }
+
+// Claim adds a value in place. It holds whatever Drop left there.
+func (q *Queue[T]) Claim() *T {
+	q.tail++
+	return &q.items[(q.tail-1)&(len(q.items)-1)]
+}
+
+// Drop removes the oldest value without clearing it.
+func (q *Queue[T]) Drop() { q.head++ }
 
 // Pop removes and returns the oldest value. The Queue must not be empty.
 func (q *Queue[T]) Pop() T {
@@ -33,7 +44,8 @@ func (q *Queue[T]) Pop() T {
 	return v
 }
 
-func (q *Queue[T]) grow() {
+// Grow doubles the room.
+func (q *Queue[T]) Grow() {
 	n := q.Len()
 	items := make([]T, max(8, 2*n))
 	for i := range n {

@@ -33,6 +33,9 @@ func Copy(dst, src []byte) {
 	copyLarge(dst[:len(src)], src)
 }
 
+// Word copies 8 bytes, the commonest size of all, without a call.
+func Word(dst, src []byte) { *(*[8]byte)(dst) = *(*[8]byte)(src) }
+
 // copyLarge streams past the cache to destinations that are not in it. An
 // ordinary store would first read each such line from memory, only to replace it.
 func copyLarge(dst, src []byte) {

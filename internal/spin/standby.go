@@ -36,7 +36,7 @@ type Standby struct {
 	bell    chan struct{}
 	polls   uint64 // written under the Duty's lock
 	seen    atomic.Uint64
-	asleep  bool // under the Duty's lock: only the bell will wake the goroutine
+	asleep  atomic.Bool // only the bell will wake the goroutine
 	stopped atomic.Bool
 	done    chan struct{}
 }
@@ -60,10 +60,9 @@ func (s *Standby) Polled() {
 	s.Disarmed()
 }
 
-// Disarmed notes, under the lock, that the bell can no longer be relied on.
+// Disarmed notes that the bell can no longer be relied on.
 func (s *Standby) Disarmed() {
-	if s.asleep {
-		s.asleep = false
+	if s.asleep.Load() && s.asleep.Swap(false) {
 		s.ring()
 	}
 }
@@ -117,7 +116,9 @@ func (s *Standby) serve() (armed bool) {
 		}
 		worked := s.duty.Step()
 		armed = !worked && sleepy && s.duty.Arm()
-		s.asleep = armed
+		if armed || s.asleep.Load() {
+			s.asleep.Store(armed)
+		}
 		s.duty.Unlock()
 		switch {
 		case armed:

@@ -1,0 +1,78 @@
+package shm
+
+import (
+	"fmt"
+	"sync/atomic"
+
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/order"
+)
+
+// reader is the receiving end of a ring.
+type reader struct {
+	ring                  *ring
+	cells, bulk           uint64 // read so far
+	freedCells, freedBulk uint64 // as last published
+	streaming             bool   // the last look found a record
+	stuck                 bool   // the next record makes no sense
+}
+
+// ready reports whether a record is waiting.
+func (r *reader) ready() bool {
+	return atomic.LoadUint64(r.ring.word(r.cells))&wordLap == lap(r.cells)
+}
+
+// read lends waiting messages to out, as coming from conn, and returns how many.
+func (r *reader) read(out []hal.Completion, conn hal.Conn) (n int, err error) {
+	// A lone message is passed on without a look at the next line. The writer has
+	// often taken that already, and the answer would wait for it.
+	if !r.streaming {
+		r.streaming, out = true, out[:1]
+	}
+	ring, at := r.ring, r.cells
+	for n < len(out) {
+		word := atomic.LoadUint64(ring.word(at))
+		if word&wordLap != lap(at) {
+			break
+		}
+		c, size, next := &out[n], int(word>>lengthBit&lengthMask), at+1
+		c.Kind, c.Conn, c.Imm = hal.Message, conn, uint32(word>>32)
+		if c.Err != nil {
+			c.Err = nil
+		}
+		switch payload := ring.payload(at); {
+		case word&(wordEvent|wordSkip) == 0 && size <= len(payload):
+			c.Data, next = payload[:size:size], at+cellsFor(size)
+		case word&wordSkip != 0 && at%lineCells != 0:
+			n--
+		case word&wordEvent != 0:
+			c.Kind, c.Value = hal.Event, 1
+		case size > linePayload && size <= maxPayload:
+			var start uint64
+			start, r.bulk = place(r.bulk, size)
+			c.Data = ring.bulk[start:][:size:size]
+		default:
+			r.cells, r.stuck = at, true
+			return n, fmt.Errorf("%w: its ring holds the record %#x", hal.ErrProtocol, word)
+		}
+		if n++; word&wordLast != 0 {
+			next = nextLine(at)
+		}
+		at = next
+	}
+	r.cells = at
+	return n, nil
+}
+
+// due reports whether enough has been read to be worth freeing. A writer stops
+// only at a nearly full ring, so it is never left waiting for a smaller amount.
+func (r *reader) due() bool {
+	return r.cells-r.freedCells >= ringCells/4 || r.bulk-r.freedBulk >= bulkSize/4
+}
+
+// free gives all that has been read back to the writer.
+func (r *reader) free() {
+	r.freedCells, r.freedBulk = r.cells, r.bulk
+	order.StoreRelease(&r.ring.freedBulk, r.bulk)
+	order.StoreRelease(&r.ring.freedCells, r.cells)
+}

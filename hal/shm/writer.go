@@ -1,0 +1,119 @@
+package shm
+
+import (
+	"encoding/binary"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/doorbell/doorbell/internal/kernel"
+	"github.com/doorbell/doorbell/internal/order"
+)
+
+const (
+	// linesAhead is how far a stream fetches ahead. Stores leave a core in order,
+	// so without it each line would be waited for in turn. Much further, and the
+	// reader's own prefetcher takes the lines back.
+	linesAhead = 4
+
+	// eagerPolls is how long anticipate keeps trying after a write.
+	eagerPolls = 256
+)
+
+// writer is the sending end of a ring.
+type writer struct {
+	ring                 *ring
+	cells, bulk          uint64 // used so far
+	cellLimit, bulkLimit uint64 // a record may start below these, as last read
+
+	// packing is set from a write until the owner next finds nothing to read. The
+	// first record after that keeps its line to itself, which is best for latency.
+	packing bool
+	eager   int
+}
+
+// refresh reads how much the reader has freed, and reports whether it is more than before.
+func (w *writer) refresh() bool {
+	cells, bulk := w.cellLimit, w.bulkLimit
+	w.cellLimit = atomic.LoadUint64(&w.ring.freedCells) + ringCells - (linesAhead+2)*lineCells
+	w.bulkLimit = atomic.LoadUint64(&w.ring.freedBulk) + bulkSize
+	return cells != w.cellLimit || bulk != w.bulkLimit
+}
+
+// room reports whether a record can be written.
+func (w *writer) room() bool {
+	return w.cells < w.cellLimit || w.refresh() && w.cells < w.cellLimit
+}
+
+// anticipate is called while the other ring is empty. For a while after a write
+// it keeps asking for the next line, which the reader's polling takes away.
+// Should the answer call for another write, that line's journey then overlaps
+// the answer's own, and the exchange takes a fifth less time.
+func (w *writer) anticipate() {
+	if w.packing {
+		w.packing, w.eager = false, eagerPolls
+	}
+	if w.eager > 0 {
+		w.eager--
+		order.PrefetchWrite(w.ring.word(w.cells))
+	}
+}
+
+// writeWord is write for a payload of 8 bytes, when there is room.
+func (w *writer) writeWord(word uint64, payload []byte) {
+	*(*uint64)(unsafe.Add(unsafe.Pointer(w.ring.word(w.cells)), 8)) = binary.NativeEndian.Uint64(payload)
+	w.publish(word|8<<lengthBit, 1)
+}
+
+// write publishes header and data as one message, with the immediate and flags
+// in word. It reports false if there is no room.
+func (w *writer) write(word uint64, header, data []byte) bool {
+	if !w.room() {
+		return false
+	}
+	var payload []byte
+	n, cells := len(header)+len(data), uint64(1)
+	if n > linePayload {
+		start, end := place(w.bulk, n)
+		if end > w.bulkLimit {
+			if w.refresh(); end > w.bulkLimit {
+				return false
+			}
+		}
+		payload, w.bulk = w.ring.bulk[start:], end
+	} else {
+		if cells = cellsFor(n); w.cells+cells > nextLine(w.cells) {
+			order.StoreRelease(w.ring.word(w.cells), wordSkip|wordLast|lap(w.cells))
+			w.cells = nextLine(w.cells)
+		}
+		payload = w.ring.payload(w.cells)
+	}
+	if len(header) > 0 {
+		payload = payload[copy(payload, header):]
+	}
+	if len(data) > 0 {
+		kernel.Copy(payload, data)
+	}
+	w.publish(word|uint64(n)<<lengthBit, cells)
+	return true
+}
+
+// publish completes the record that starts at w.cells.
+func (w *writer) publish(word, cells uint64) {
+	r, at := w.ring, w.cells
+	word |= lap(at)
+	next := at + cells
+	switch {
+	case !w.packing:
+		w.packing, w.cells = true, nextLine(at)
+		order.StoreRelease(r.word(at), word|wordLast)
+	case next%lineCells != 0:
+		// A line always starts with a word, but further in an old payload could pass for one.
+		order.StoreRelease(r.word(next), ^word&wordLap)
+		order.StoreRelease(r.word(at), word)
+		w.cells = next
+	default:
+		order.StoreRelease(r.word(at), word)
+		w.cells = next
+		order.PrefetchWrite(r.word(next + linesAhead*lineCells))
+	}
+}
