@@ -1,0 +1,177 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// sample is one run of one case, and the bare line's time before and after it.
+type sample struct {
+	who   string
+	value float64
+	unit  string
+	lines [2]float64
+}
+
+type contestant struct {
+	name string
+	run  func(ctx context.Context) (sample, error)
+}
+
+const bareLine = "line-lat"
+
+// ucxSharedMemory keeps UCX off the network; MPICH runs on it too.
+var ucxSharedMemory = []string{"UCX_TLS=sm,self", "UCX_WARN_UNUSED_ENV_VARS=n"}
+
+// contestants returns doorbell, then its peers.
+func (f *field) contestants(s suite, name string, o options) []contestant {
+	offset, cases := strconv.Itoa(o.offset), []string{bareLine, name, bareLine}
+	threads := strconv.Itoa(s.threads)
+	all := []contestant{program("doorbell", nil, f.hwprobe, "bench", "--json", "--backend", "shm", "--api", s.api,
+		"--goroutines", threads, "--time", o.time.String(), "--offset", offset, "--case", strings.Join(cases, ","))}
+
+	if s.api == "worker" {
+		threads = "0"
+	}
+	args := slices.Concat([]string{threads, fmt.Sprint(o.time.Seconds()), offset}, cases)
+	mpirun := []string{f.mpirun, "--allow-run-as-root", "--bind-to", "none", "-n", "2"}
+	all = append(all,
+		program("Open MPI", nil, slices.Concat(mpirun, []string{"--mca", "pml", "ob1", "--mca", "btl", "^tcp,openib,uct,ofi", "--mca", "osc", "^ucx", f.openMPI}, args)...),
+		program("Open MPI with UCX", ucxSharedMemory, slices.Concat(mpirun, []string{"--mca", "pml", "ucx", "--mca", "btl", "^tcp,openib,uct,ofi",
+			"--mca", "pml_ucx_tls", "any", "--mca", "pml_ucx_devices", "any", f.openMPI}, args)...),
+		program("MPICH", ucxSharedMemory, slices.Concat([]string{f.mpiexec, "-launcher", "fork", "-hosts", "127.0.0.1", "-n", "2", f.mpich}, args)...))
+
+	// ucx_perftest moves one buffer over and over, so it is a peer only where the case does too.
+	kind, size, _ := strings.Cut(name, "/")
+	if n, _ := strconv.Atoi(size); s.api == "worker" && o.offset == 0 && n == 8 {
+		for _, test := range perftests[kind] {
+			all = append(all, contestant{"UCX " + test[0], func(ctx context.Context) (sample, error) {
+				return f.runPerftest(ctx, kind, test, o.time)
+			}})
+		}
+	}
+	return all
+}
+
+var perftests = map[string][][]string{
+	"fadd-lat":   {{"ucp_fadd", "-O", "1"}},
+	"event-lat":  {{"ucp_put_lat"}},
+	"queue-lat":  {{"tag_lat"}, {"ucp_am_lat"}},
+	"queue-rate": {{"ucp_am_bw"}, {"tag_bw"}},
+}
+
+// program is a contestant that prints the bare line, its case and the bare line again.
+func program(name string, env []string, argv ...string) contestant {
+	return contestant{name, func(ctx context.Context) (sample, error) {
+		results, err := readResults(ctx, 3, env, argv...)
+		if err != nil {
+			return sample{}, err
+		}
+		return sample{value: results[1].Value, unit: results[1].Unit, lines: [2]float64{results[0].Value, results[2].Value}}, nil
+	}}
+}
+
+type result struct {
+	Value float64
+	Unit  string
+}
+
+func readResults(ctx context.Context, want int, env []string, argv ...string) (results []result, err error) {
+	out, err := output(ctx, env, argv...)
+	if err != nil {
+		return nil, err
+	}
+	for line := range bytes.Lines(out) {
+		var r result
+		if json.Unmarshal(line, &r) == nil && r.Value > 0 { // libraries print warnings there too
+			results = append(results, r)
+		}
+	}
+	if len(results) != want {
+		return nil, fmt.Errorf("%s printed %d results, not %d:\n%s", argv[0], len(results), want, out)
+	}
+	return results, nil
+}
+
+func (f *field) runPerftest(ctx context.Context, kind string, test []string, duration time.Duration) (s sample, err error) {
+	for i := range s.lines {
+		line, err := readResults(ctx, 1, nil, f.hwprobe, "bench", "--json", "--case", bareLine)
+		if err != nil {
+			return s, err
+		}
+		if s.lines[i] = line[0].Value; i > 0 {
+			break
+		}
+		each := 30 * time.Nanosecond
+		if kind == "event-lat" || kind == "queue-lat" {
+			each = time.Duration(2 * s.lines[0])
+		}
+		out, err := f.perftestPair(ctx, slices.Concat([]string{"-t"}, test, []string{"-s", "8", "-f", "-v", "-n", fmt.Sprint(int(duration / each))}))
+		if err != nil {
+			return s, err
+		}
+		if s.value, s.unit, err = parsePerftest(kind, out); err != nil {
+			return s, err
+		}
+	}
+	return s, nil
+}
+
+// perftestPair runs a server and a client on the cores that the other contestants use.
+func (f *field) perftestPair(ctx context.Context, args []string) ([]byte, error) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return nil, err
+	}
+	port := strconv.Itoa(listener.Addr().(*net.TCPAddr).Port)
+	var allowed unix.CPUSet
+	if err := errors.Join(listener.Close(), unix.SchedGetaffinity(0, &allowed)); err != nil {
+		return nil, err
+	}
+	var cpus []string
+	for cpu := 0; len(cpus) < min(2, allowed.Count()); cpu++ {
+		if allowed.IsSet(cpu) {
+			cpus = append(cpus, strconv.Itoa(cpu))
+		}
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	served := make(chan error, 1)
+	go func() {
+		_, err := output(ctx, ucxSharedMemory, f.perftest, "-p", port, "-c", cpus[len(cpus)-1])
+		served <- err
+	}()
+	defer func() { cancel(); <-served }()
+	for tries := 1; ; tries++ {
+		time.Sleep(100 * time.Millisecond) // for the server to listen
+		out, err := output(ctx, ucxSharedMemory, append([]string{f.perftest, "127.0.0.1", "-p", port, "-c", cpus[0]}, args...)...)
+		if err == nil || tries == 20 {
+			return out, err
+		}
+	}
+}
+
+// parsePerftest reads the last line of CSV: iterations, the median, mean and overall
+// microseconds, two bandwidths and two rates. The peer gets the better of its figures.
+func parsePerftest(kind string, out []byte) (value float64, unit string, err error) {
+	lines := strings.Split(strings.TrimSpace(string(out)), "\n")
+	fields := strings.Split(lines[len(lines)-1], ",")
+	if len(fields) != 8 {
+		return 0, "", fmt.Errorf("ucx_perftest printed:\n%s", out)
+	}
+	median, medianErr := strconv.ParseFloat(fields[1], 64)
+	rate, rateErr := strconv.ParseFloat(fields[7], 64)
+	if strings.HasSuffix(kind, "-rate") {
+		return rate / 1e6, "Mop/s", rateErr
+	}
+	return min(1e9/rate, median*1e3), "ns", errors.Join(medianErr, rateErr)
+}

@@ -1,0 +1,95 @@
+// Bench times doorbell beside Open MPI, MPICH and UCX, which it installs, and
+// prints the ratio to the best of them. Run it in the checkout, on an idle machine:
+//
+//	go run ./bench
+//
+// docs/performance.md describes the method.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"log"
+	"os"
+	"os/signal"
+	"strings"
+	"time"
+)
+
+type options struct {
+	cases  []string
+	suites []suite
+	rounds int
+	time   time.Duration
+	offset int
+	from   string
+	chart  string
+}
+
+func main() {
+	log.SetFlags(0)
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
+	o, err := parseFlags()
+	if err == nil {
+		err = run(ctx, o)
+	}
+	if stop(); err != nil {
+		log.Fatal("bench: ", err)
+	}
+}
+
+func parseFlags() (o options, err error) {
+	cases := flag.String("case", "", "the cases, with commas between (default: the headline ones)")
+	sweep := flag.Bool("sweep", false, "time each operation at sizes from 1 B to 64 MiB")
+	names := flag.String("suite", "worker,shared,threads", "the comparisons to make")
+	flag.IntVar(&o.rounds, "rounds", 5, "how often each contestant runs each case")
+	flag.DurationVar(&o.time, "time", 200*time.Millisecond, "how long one run times its case")
+	flag.IntVar(&o.offset, "offset", 0, "shift buffers and offsets by this many bytes")
+	flag.StringVar(&o.from, "from", "", "conda-forge or debian (default: conda-forge if micromamba is there)")
+	flag.StringVar(&o.chart, "chart", "bin/ratios.svg", "where to write the chart")
+	flag.Parse()
+
+	switch {
+	case o.rounds < 1 || flag.NArg() > 0:
+		return o, errors.New("it takes only flags, and at least one round; see -help")
+	case *sweep:
+		o.cases = sweepCases()
+	case *cases != "":
+		o.cases = strings.Split(*cases, ",")
+	default:
+		o.cases = headline
+	}
+	o.suites, err = pickSuites(*names)
+	return o, err
+}
+
+func run(ctx context.Context, o options) error {
+	field, err := install(ctx, o.from)
+	if err != nil {
+		return err
+	}
+	var rows []*row
+	for _, s := range o.suites {
+		for _, name := range o.cases {
+			if s.threads == 1 || strings.Contains(name, "-rate") {
+				rows = append(rows, &row{suite: s, name: name})
+			}
+		}
+	}
+	for round := range o.rounds {
+		log.Printf("round %d of %d", round+1, o.rounds)
+		for _, r := range rows {
+			if err := r.play(ctx, field, o, round); err != nil {
+				return fmt.Errorf("%s, %s: %w", r.suite.name, r.name, err)
+			}
+		}
+	}
+	fmt.Println(field.versions)
+	if err := printTable(os.Stdout, rows); err != nil {
+		return err
+	}
+	log.Print("chart: ", o.chart)
+	return os.WriteFile(o.chart, chart(rows), 0o644)
+}
