@@ -30,28 +30,26 @@ func (w *Window) PutEvent(ctx context.Context, rank, offset int, data []byte, ev
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	a := access{op: hal.OpPut, rank: rank, offset: offset, data: data, raise: true, event: event}
-	if w.tryPutEvent(&a) {
+	data, raised := w.tryPutEvent(rank, offset, data, event)
+	if raised {
+		order.Fence()
 		return nil
 	}
-	return w.do(ctx, a)
+	return w.do(ctx, access{op: hal.OpPut, rank: rank, offset: offset, data: data, raise: true, event: event})
 }
 
-// tryPutEvent may have stored the data even if it reports false, and says so in a.
-func (w *Window) tryPutEvent(a *access) bool {
-	m := writable(w.parts, a.rank, a.offset, len(a.data))
-	if m == nil || !mapped.Put(m, a.offset, a.data) {
-		return false
+// tryPutEvent returns the data that is still to be stored, if it did not get as far as the event.
+func (w *Window) tryPutEvent(rank, offset int, data []byte, event events.EventID) (rest []byte, raised bool) {
+	m := writable(w.parts, rank, offset, len(data))
+	if m == nil || !(len(data) == 8 && mapped.PutWord(m, offset, (*[8]byte)(data)) || mapped.Put(m, offset, data)) {
+		return data, false
 	}
-	a.data = nil
-	shared := w.memory.shared
-	if !shared.TryLock() {
-		return false
+	if shared := w.memory.shared; shared.TryLock() {
+		link := w.shared.linkTo(rank, event)
+		raised = link != nil && link.TryRaise(event)
+		shared.Unlock()
 	}
-	raised := w.shared.tryRaise(a.rank, a.event)
-	shared.Unlock()
-	order.Fence()
-	return raised
+	return nil, raised
 }
 
 // Get fills buf from offset of a rank's part.
@@ -112,11 +110,11 @@ func (w *Window) startPut(rank, offset int, data []byte) *events.SharedRequest {
 
 // StartPutEvent starts a PutEvent, as StartPut does a Put.
 func (w *Window) StartPutEvent(rank, offset int, data []byte, event events.EventID) *events.SharedRequest {
-	a := access{op: hal.OpPut, rank: rank, offset: offset, data: data, raise: true, event: event}
-	if w.tryPutEvent(&a) {
+	data, raised := w.tryPutEvent(rank, offset, data, event)
+	if raised {
 		return events.Succeeded()
 	}
-	return w.start(a)
+	return w.start(access{op: hal.OpPut, rank: rank, offset: offset, data: data, raise: true, event: event})
 }
 
 // StartGet starts a Get, as StartPut does a Put.

@@ -80,8 +80,13 @@ func (v *WorkerWindow) put(rank, offset int, data []byte, r *events.Request) err
 
 // PutEvent is Put, and then raises a destination event of that rank.
 func (v *WorkerWindow) PutEvent(rank, offset int, data []byte, event events.EventID, r *events.Request) error {
+	if m := writable(v.parts, rank, offset, 8); m != nil && len(data) == 8 && r == nil && v.worker.Free() {
+		if link := v.linkTo(rank, event); link != nil && mapped.PutWord(m, offset, (*[8]byte)(data)) && link.TryRaise(event) {
+			return nil
+		}
+	}
 	if m := writable(v.parts, rank, offset, len(data)); m != nil && v.instant(r) && mapped.Put(m, offset, data) {
-		if v.tryRaise(rank, event) {
+		if link := v.linkTo(rank, event); link != nil && link.TryRaise(event) {
 			if r != nil {
 				order.Fence()
 			}
@@ -92,16 +97,14 @@ func (v *WorkerWindow) PutEvent(rank, offset int, data []byte, event events.Even
 	return v.start(&access{op: hal.OpPut, rank: rank, offset: offset, data: data, raise: true, event: event, flushed: true}, r)
 }
 
-// tryRaise raises an event over the link that the last one to that rank took.
-func (v *WorkerWindow) tryRaise(rank int, event events.EventID) bool {
-	if rank >= len(v.targets) || v.targets[rank] == nil {
-		return false
+// linkTo returns the link that the last operation on that rank took, if it leads to the event.
+func (v *WorkerWindow) linkTo(rank int, event events.EventID) *events.Link {
+	if rank < len(v.targets) {
+		if t := v.targets[rank]; t != nil && t.worker == event.Worker() {
+			return t.link
+		}
 	}
-	t := v.targets[rank]
-	v.worker.Enter()
-	raised := t.link != nil && t.worker == event.Worker() && t.link.TryRaise(event)
-	v.worker.Leave()
-	return raised
+	return nil
 }
 
 // Get fills buf from offset of a rank's part.

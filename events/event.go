@@ -7,6 +7,7 @@ import (
 
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/fifo"
+	"github.com/doorbell/doorbell/internal/spin"
 )
 
 // EventID names a destination event within its rank. It holds the Worker's
@@ -115,6 +116,12 @@ func (e *Event) Rearm(n uint64) { e.goal += n }
 
 // Wait advances the Worker until the event has fired.
 func (e *Event) Wait(ctx context.Context) error {
+	for polls := 0; !e.Test() && polls < spin.Brief; polls++ {
+		e.worker.poll()
+	}
+	if e.Test() && !e.closed {
+		return nil
+	}
 	_, err := WaitAny(ctx, e)
 	return err
 }

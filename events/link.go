@@ -126,7 +126,7 @@ func (l *Link) Inject(imm uint32, data []byte) bool {
 // mapped memory. It reports false if the Link is not up or has no room.
 func (l *Link) TryRaise(event EventID) bool {
 	l.event[0].Imm = uint32(event)
-	return l.up && l.port.Post(l.event[:]) == 1
+	return l.up && l.poster.Post(l.event[:]) != 0
 }
 
 // Deferred is work that waits for room on a Link. These are the one pending

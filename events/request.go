@@ -20,6 +20,7 @@ type Request struct {
 
 	err      error
 	state    requestState
+	marked   bool // it is under way, has failed, or has a counter or a SharedRequest
 	anyPeer  bool
 	promised bool
 	cause    error // stands in for hal.ErrCanceled
@@ -80,7 +81,7 @@ func Begin(w *Worker, r *Request, op Canceler) error {
 		return errActive
 	}
 	r.state, r.err, r.cause, r.anyPeer = requestActive, nil, nil, false
-	r.worker, r.canceler, r.active.Value = w, op, r
+	r.marked, r.worker, r.canceler, r.active.Value = true, w, op, r
 	w.active.Push(&r.active)
 	if r.counter != nil {
 		r.counter.pending++
@@ -107,8 +108,7 @@ func Promise(r *Request) {
 // Instant reports whether an operation that ends within its call needs no Begin
 // and Finish for r, which may be nil.
 func Instant(r *Request) bool {
-	return r == nil || r.state == requestDone && r.err == nil &&
-		r.OnReusable == nil && r.OnDone == nil && r.counter == nil && r.shared == nil
+	return r == nil || !r.marked && r.OnReusable == nil && r.OnDone == nil
 }
 
 // Release gives the buffer of r's operation back before the operation ends.
@@ -145,10 +145,13 @@ func Finish(r *Request, err error) {
 
 func (r *Request) end() {
 	r.state = requestDone
-	if r.counter != nil {
+	switch {
+	case r.counter != nil:
 		r.counter.count(r)
-	} else if r.shared != nil {
+	case r.shared != nil:
 		r.shared.finish(r.err)
+	default:
+		r.marked = r.err != nil
 	}
 }
 
@@ -166,7 +169,7 @@ func (c *Counter) Request() *Request {
 	if r := c.free.Get(); r != nil {
 		return r
 	}
-	return &Request{counter: c}
+	return &Request{counter: c, marked: true}
 }
 
 // Value returns how many operations have ended, well or not.

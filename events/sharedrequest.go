@@ -55,7 +55,7 @@ func Succeeded() *SharedRequest { return &succeeded }
 
 // Start runs call, now or by way of the Worker's holder, and returns r.
 func (s *Shared) Start(r *SharedRequest, call Call) *SharedRequest {
-	r.shared, r.call, r.request.shared = s, call, r
+	r.shared, r.call, r.request.shared, r.request.marked = s, call, r, true
 	r.state.Store(sharedPending)
 	if s.TryLock() {
 		r.start()

@@ -11,14 +11,14 @@ import (
 // Wait advances the Worker until r is done, and returns its error. If ctx ends
 // first, Wait cancels r and still waits, so r's buffer is free when it returns.
 func (w *Worker) Wait(ctx context.Context, r *Request) error {
-	if r.state == requestDone {
-		return r.err
+	if !r.marked {
+		return nil
 	}
 	return w.wait(ctx, r)
 }
 
 func (w *Worker) wait(ctx context.Context, r *Request) error {
-	if r.worker != w {
+	if r.worker != w && !r.Done() {
 		return fmt.Errorf("%w: the request belongs to another Worker", hal.ErrInvalid)
 	}
 	err := w.Until(ctx, r.Done)
@@ -52,6 +52,10 @@ func (w *Worker) Until(ctx context.Context, done func() bool) error {
 		}
 		w.poll()
 	}
+	return w.sleepUntil(ctx, done)
+}
+
+func (w *Worker) sleepUntil(ctx context.Context, done func() bool) error {
 	if w.life.CompareAndSwap(lifeOpen, lifeWaiting) {
 		defer func() {
 			if !w.life.CompareAndSwap(lifeWaiting, lifeOpen) {

@@ -176,39 +176,46 @@ func (t *trial) view(remote *dma.Remote) (dma.WorkerRemote, *events.Request) {
 	return remote.On(t.worker), new(events.Request)
 }
 
-func (t *trial) fetchAdds() error    { return t.atomics(true) }
-func (t *trial) compareSwaps() error { return t.atomics(false) }
+func (t *trial) fetchAdds() error {
+	return t.atomics(func(remote *dma.Remote, n int, _ uint64, old *uint64) (err error) {
+		for ; n > 0 && err == nil && t.worker == nil; n-- {
+			*old, err = remote.FetchAdd(t.ctx, 0, 1)
+		}
+		view, r := t.view(remote)
+		for ; n > 0 && err == nil; n-- {
+			if err = view.FetchAdd(0, 1, old, r); err == nil {
+				err = t.worker.Wait(t.ctx, r)
+			}
+		}
+		return err
+	})
+}
 
-// atomics counts up rank 1's first word.
-func (t *trial) atomics(add bool) error {
+func (t *trial) compareSwaps() error {
+	return t.atomics(func(remote *dma.Remote, n int, count uint64, old *uint64) (err error) {
+		view, r := t.view(remote)
+		for ; n > 0 && err == nil; n, count = n-1, count+1 {
+			if t.worker == nil {
+				*old, err = remote.CompareSwap(t.ctx, 0, count, count+1)
+			} else if err = view.CompareSwap(0, count, count+1, old, r); err == nil {
+				err = t.worker.Wait(t.ctx, r)
+			}
+		}
+		return err
+	})
+}
+
+// atomics has loop add one, n times, to the word on rank 1 that holds count.
+func (t *trial) atomics(loop func(remote *dma.Remote, n int, count uint64, old *uint64) error) error {
 	_, remote, err := t.expose(8)
 	if err != nil || t.job.Rank() != 0 {
 		return err
 	}
-	view, r := t.view(remote)
-	var done uint64
-	old := new(uint64)
-	t.loop = func(n int) (err error) {
-		count := done
-		for ; n > 0 && err == nil; n, count = n-1, count+1 {
-			switch {
-			case t.worker == nil && add:
-				*old, err = remote.FetchAdd(t.ctx, 0, 1)
-				continue
-			case t.worker == nil:
-				*old, err = remote.CompareSwap(t.ctx, 0, count, count+1)
-				continue
-			case add:
-				err = view.FetchAdd(0, 1, old, r)
-			default:
-				err = view.CompareSwap(0, count, count+1, old, r)
-			}
-			if err == nil {
-				err = t.worker.Wait(t.ctx, r)
-			}
-		}
-		if done = count; err == nil && *old != done-1 {
-			return fmt.Errorf("the word held %d after %d updates", *old, done-1)
+	var count, old uint64
+	t.loop = func(n int) error {
+		err := loop(remote, n, count, &old)
+		if count += uint64(n); err == nil && old != count-1 {
+			return fmt.Errorf("the word held %d after %d updates", old, count-1)
 		}
 		return err
 	}

@@ -144,8 +144,9 @@ func (l *lane) Poll(out []hal.Completion) int {
 		}
 		if !e.rx.ready() {
 			e.rx.streaming = false
-			e.tx.anticipate()
-			continue
+			if n > 0 || !e.tx.packing && e.tx.eager == 0 || !e.tx.anticipate(&e.rx) {
+				continue
+			}
 		}
 		got, err := e.rx.read(out[n:], e.conn)
 		if n += got; n == len(out) {

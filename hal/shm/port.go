@@ -41,54 +41,43 @@ func (p *port) Connect(ctx context.Context, conn hal.Conn, h hal.Handshake) erro
 }
 
 func (p *port) Post(batch []hal.Descriptor) int {
-	// The commonest post of all is one send of one word.
-	if byConn := p.messages.byConn; len(batch) == 1 && int(batch[0].Conn) < len(byConn) {
-		d, e := &batch[0], byConn[batch[0].Conn]
-		if d.Op == hal.OpSend && d.Flags == 0 && len(d.Data) == 8 && len(d.Header) == 0 &&
-			e != nil && e.tx.cells < e.tx.cellLimit && !e.link.fence && e.link.failure.Load() == nil {
-			if e.tx.writeWord(uint64(d.Imm)<<32, d.Data); e.tx.ring.readerAsleep.Load() != 0 {
-				e.link.wake(messageLane, &e.tx.ring.readerAsleep)
-			}
-			return 1
-		}
+	// Most posts are one plain send or one bare event, on a sound connection.
+	l := &p.messages
+	if len(batch) != 1 || int(batch[0].Conn) >= len(l.byConn) {
+		return p.postAll(batch)
 	}
-	return p.postAll(batch)
+	d, e := &batch[0], l.byConn[batch[0].Conn]
+	if e == nil || len(d.Header) != 0 || e.tx.cells >= e.tx.cellLimit || e.link.failure.Load() != nil {
+		return p.postAll(batch)
+	}
+	switch word := uint64(d.Imm) << 32; {
+	case d.Op == hal.OpSend && d.Flags == 0 && len(d.Data) == 8:
+		e.tx.setWord(d.Data)
+		e.tx.publish(word|8<<lengthBit, 1)
+	case d.Op == hal.OpPut && d.Flags == hal.RaiseEvent && d.Remote == nil && len(d.Data) == 0:
+		e.tx.publish(word|wordEvent, 1)
+	case d.Op != hal.OpSend || d.Flags != 0 || len(d.Data) > inline || !e.tx.write(word, nil, d.Data):
+		return p.postAll(batch)
+	}
+	if e.link.fence || e.tx.ring.readerAsleep.Load() != 0 {
+		l.alert(e, &e.tx.ring.readerAsleep)
+	}
+	return 1
 }
 
 func (p *port) postAll(batch []hal.Descriptor) int {
 	for i := range batch {
-		if !p.inject(&batch[i]) && !p.post(batch[i:i+1]) {
+		if !p.post(batch[i : i+1]) {
 			return i
 		}
 	}
 	return len(batch)
 }
 
-// inject is the short way for a plain send or a bare event on a sound
-// connection. It reports false, having done nothing, for all else.
-func (p *port) inject(d *hal.Descriptor) bool {
-	l := &p.messages
-	if int(d.Conn) >= len(l.byConn) || len(d.Header) != 0 {
-		return false
-	}
-	e := l.byConn[d.Conn]
-	if e == nil || e.link.failure.Load() != nil {
-		return false
-	}
-	word := uint64(d.Imm) << 32
-	switch {
-	case d.Op == hal.OpSend && d.Flags == 0 && len(d.Data) <= limits.Inline:
-		return l.write(e, word, nil, d.Data)
-	case d.Op == hal.OpPut && d.Flags == hal.RaiseEvent && d.Remote == nil && len(d.Data) == 0:
-		return l.write(e, word|wordEvent, nil, nil)
-	}
-	return false
-}
-
 // post takes the one descriptor in batch, or reports false.
 func (p *port) post(batch []hal.Descriptor) bool {
 	l, d := &p.messages, &batch[0]
-	if d.Op != hal.OpSend && (d.Remote == nil || d.Remote.Mapping == nil) {
+	if d.Op != hal.OpSend && d.Remote != nil && d.Remote.Mapping == nil {
 		return p.soft.Post(batch) == 1
 	}
 	if l.cq.Full() {
@@ -117,10 +106,13 @@ func (p *port) post(batch []hal.Descriptor) bool {
 	if raise && !e.tx.room() {
 		return p.soft.Post(batch) == 1
 	}
-	value, err := mapped.Do(d)
-	if err != nil {
-		l.cq.Reject(d, err)
-		return true
+	var value uint64
+	if d.Remote != nil {
+		var err error
+		if value, err = mapped.Do(d); err != nil {
+			l.cq.Reject(d, err)
+			return true
+		}
 	}
 	if raise {
 		l.write(e, uint64(d.Imm)<<32|wordEvent, nil, nil)

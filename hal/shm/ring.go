@@ -21,7 +21,7 @@ const (
 	ringCells   = 2048
 	linePayload = line - 8
 	bulkSize    = 1 << 20
-	maxPayload  = 32<<10 + soft.Overhead
+	maxPayload  = inline + soft.Overhead
 )
 
 // A record's word holds the immediate value in its high half, and these below.

@@ -24,7 +24,9 @@ import (
 // name is that of the backend and of its one device.
 const name = "shm"
 
-var limits = hal.Limits{Inline: 32 << 10, MaxSend: 32 << 10}
+const inline = 32 << 10
+
+var limits = hal.Limits{Inline: inline, MaxSend: inline}
 
 func init() { hal.Register(driver{}) }
 

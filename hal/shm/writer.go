@@ -15,8 +15,9 @@ const (
 	// reader's own prefetcher takes the lines back.
 	linesAhead = 4
 
-	// eagerPolls is how long anticipate keeps trying after a write.
-	eagerPolls = 256
+	// After a write, anticipate spends so many polls of so many looks: a microsecond.
+	eagerPolls = 8
+	eagerLooks = 6
 )
 
 // writer is the sending end of a ring.
@@ -44,24 +45,27 @@ func (w *writer) room() bool {
 	return w.cells < w.cellLimit || w.refresh() && w.cells < w.cellLimit
 }
 
-// anticipate is called while the other ring is empty. For a while after a write
-// it keeps asking for the next line, which the reader's polling takes away.
-// Should the answer call for another write, that line's journey then overlaps
-// the answer's own, and the exchange takes a fifth less time.
-func (w *writer) anticipate() {
+// anticipate is called while the other ring, r, is empty, and reports whether it
+// has ceased to be. For a while after a write it watches r for an answer. The
+// answer is likely to call for another write, so that line is fetched at once,
+// while the layers above do their work.
+func (w *writer) anticipate(r *reader) bool {
 	if w.packing {
 		w.packing, w.eager = false, eagerPolls
 	}
-	if w.eager > 0 {
-		w.eager--
-		order.PrefetchWrite(w.ring.word(w.cells))
+	w.eager--
+	for range eagerLooks {
+		if order.Pause(); r.ready() {
+			order.PrefetchWrite(w.ring.word(w.cells))
+			return true
+		}
 	}
+	return false
 }
 
-// writeWord is write for a payload of 8 bytes, when there is room.
-func (w *writer) writeWord(word uint64, payload []byte) {
+// setWord stores a payload of 8 bytes, for publish to complete. There must be room.
+func (w *writer) setWord(payload []byte) {
 	*(*uint64)(unsafe.Add(unsafe.Pointer(w.ring.word(w.cells)), 8)) = binary.NativeEndian.Uint64(payload)
-	w.publish(word|8<<lengthBit, 1)
 }
 
 // write publishes header and data as one message, with the immediate and flags

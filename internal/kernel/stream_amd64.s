@@ -3,6 +3,9 @@
 // Streaming stores are weakly ordered. Each kernel ends with SFENCE, so that a
 // flag stored next cannot be seen before the data.
 
+// The hardware's own prefetcher stops at the end of each page.
+#define PREFETCH(at) PREFETCHT1 (8192+at)(SI); PREFETCHT1 (8192+64+at)(SI)
+
 // func streamAVX512(dst, src []byte)
 TEXT ·streamAVX512(SB), NOSPLIT, $0-48
 	MOVQ dst_base+0(FP), DI
@@ -10,6 +13,8 @@ TEXT ·streamAVX512(SB), NOSPLIT, $0-48
 	MOVQ src_len+32(FP), CX
 
 loop:
+	PREFETCH(0)
+	PREFETCH(128)
 	VMOVDQU64 (SI), Z0
 	VMOVDQU64 64(SI), Z1
 	VMOVDQU64 128(SI), Z2
@@ -33,6 +38,7 @@ TEXT ·streamAVX2(SB), NOSPLIT, $0-48
 	MOVQ src_len+32(FP), CX
 
 loop:
+	PREFETCH(0)
 	VMOVDQU  (SI), Y0
 	VMOVDQU  32(SI), Y1
 	VMOVDQU  64(SI), Y2
