@@ -120,6 +120,9 @@ func (c Caps) Names() []string {
 	return names
 }
 
+// MinInline is the least Limits.Inline that the layers above need.
+const MinInline = 1024
+
 // Limits are a device's sizes, in bytes.
 type Limits struct {
 	// Inline is the largest send or put that Post copies, so that it needs no

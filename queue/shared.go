@@ -7,6 +7,7 @@ import (
 
 	"github.com/doorbell/doorbell/am"
 	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/hal"
 )
 
 // Queue is the receiving end of a queue. Each message goes to one receiver.
@@ -111,10 +112,6 @@ func (q *Queue) Close() error {
 	return q.queue.Close()
 }
 
-// small is a size that every device sends as one frame, so that it is worth
-// spinning for room instead of joining the backlog.
-const small = 1 << 10
-
 // Sender sends to one queue. One goroutine's messages keep their order.
 type Sender struct {
 	shared *events.Shared
@@ -159,7 +156,8 @@ func (s *Sender) Send(ctx context.Context, data []byte) error {
 			return nil
 		}
 	}
-	if len(data) <= small && s.shared.Spin(func() bool { return stream.Inject(data) }) {
+	// What fits one frame is worth spinning for, instead of joining the backlog.
+	if len(data) <= hal.MinInline && s.shared.Spin(func() bool { return stream.Inject(data) }) {
 		return nil
 	}
 	return s.start(data).Await(ctx)
