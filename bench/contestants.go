@@ -145,10 +145,10 @@ func (f *field) perftestPair(ctx context.Context, args []string) ([]byte, error)
 		}
 	}
 	ctx, cancel := context.WithCancel(ctx)
-	served := make(chan error, 1)
+	served := make(chan struct{})
 	go func() {
-		_, err := output(ctx, ucxSharedMemory, f.perftest, "-p", port, "-c", cpus[len(cpus)-1])
-		served <- err
+		defer close(served)
+		_, _ = output(ctx, ucxSharedMemory, f.perftest, "-p", port, "-c", cpus[len(cpus)-1]) // its client reports a failure
 	}()
 	defer func() { cancel(); <-served }()
 	for tries := 1; ; tries++ {

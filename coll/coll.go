@@ -2,7 +2,7 @@
 // reach them through package doorbell.
 //
 // All ranks must call the same operations in the same order. One that fails or
-// is cancelled breaks the group: it and all later ones fail, on every rank.
+// is cancelled breaks the group: all later ones fail, on every rank.
 package coll
 
 import (

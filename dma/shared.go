@@ -41,7 +41,8 @@ func (w *Window) PutEvent(ctx context.Context, rank, offset int, data []byte, ev
 // tryPutEvent returns the data that is still to be stored, if it did not get as far as the event.
 func (w *Window) tryPutEvent(rank, offset int, data []byte, event events.EventID) (rest []byte, raised bool) {
 	m := writable(w.parts, rank, offset, len(data))
-	if m == nil || !(len(data) == 8 && mapped.PutWord(m, offset, (*[8]byte)(data)) || mapped.Put(m, offset, data)) {
+	stored := m != nil && (len(data) == 8 && mapped.PutWord(m, offset, (*[8]byte)(data)) || mapped.Put(m, offset, data))
+	if !stored {
 		return data, false
 	}
 	if shared := w.memory.shared; shared.TryLock() {

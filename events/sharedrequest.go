@@ -33,6 +33,7 @@ const (
 	sharedDone = iota
 	sharedPending
 	sharedWatched
+	sharedReleased // pending, and nobody will look
 )
 
 // Call is a layer's operation for Shared.Start. It embeds its SharedRequest.
@@ -88,6 +89,10 @@ func (r *SharedRequest) start() {
 func (r *SharedRequest) finish(err error) {
 	r.err = err
 	if r.state.CompareAndSwap(sharedPending, sharedDone) {
+		return
+	}
+	if r.state.CompareAndSwap(sharedReleased, sharedDone) {
+		r.release()
 		return
 	}
 	r.mu.Lock()
@@ -208,8 +213,8 @@ func (r *SharedRequest) sleep(stop func() <-chan struct{}) bool {
 	return r.done()
 }
 
-// Release lets the library reuse a request that is done, which saves an
-// allocation. It is optional. Nobody may touch the request afterwards.
+// Release lets the library reuse the request once it is done, which saves an
+// allocation. It is optional, and does not cancel. Nobody may touch the request afterwards.
 func (r *SharedRequest) Release() {
 	if r.call != nil {
 		r.release()
@@ -217,7 +222,7 @@ func (r *SharedRequest) Release() {
 }
 
 func (r *SharedRequest) release() {
-	if !r.done() {
+	if !r.done() && (r.state.CompareAndSwap(sharedPending, sharedReleased) || !r.done()) {
 		return
 	}
 	if r.slept {

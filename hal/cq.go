@@ -76,6 +76,14 @@ func (q *CQ) Reject(d *Descriptor, err error) {
 	q.Finish(&t, 0, err)
 }
 
+// Fail completes a descriptor whose connection has failed, and reports whether
+// it is taken: one that asked for no completion is not.
+func (q *CQ) Fail(d *Descriptor, err error) bool {
+	t := d.Ticket()
+	q.Finish(&t, 0, err)
+	return d.Flags&Signals != 0
+}
+
 // Raise counts one rise of a destination event. It reports false, and does
 // nothing, if MaxRaised other events are waiting.
 func (q *CQ) Raise(event uint32) bool {

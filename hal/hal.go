@@ -68,7 +68,8 @@ type Port interface {
 	// descriptor's first completion, so such a descriptor must ask for one.
 	//
 	// A descriptor that is wrong is taken, changes nothing, and completes with
-	// the error.
+	// the error. So does one on a connection that has failed, unless it asks for
+	// no completion: that one is refused, so that it does not seem to have gone.
 	Post(batch []Descriptor) int
 
 	// Poll writes completions to out and returns how many; none means that it found

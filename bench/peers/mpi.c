@@ -82,8 +82,11 @@ static void put_pingpong(long n, int thread)
 				MPI_Put(source, size, MPI_BYTE, !rank, offset, size, MPI_BYTE, win);
 				MPI_Win_flush(!rank, win);
 			} else {
-				while (*last != mark)
+				for (unsigned polls = 1; *last != mark; polls++) {
 					MPI_Win_sync(win);
+					if (polls % 1024 == 0) /* some MPIs move a put only while its target is in a call */
+						MPI_Iprobe(MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, &(int){0}, MPI_STATUS_IGNORE);
+				}
 			}
 		}
 	}

@@ -87,7 +87,8 @@ func connectToSelf(s *side) {
 		s.connectSelf(1, 200)
 		moved := make(chan bool)
 		go func() {
-			runtime.LockOSThread() // the thread ends with the goroutine
+			runtime.LockOSThread()
+			defer runtime.UnlockOSThread()
 			_, taken := s.try(hal.Descriptor{Op: hal.OpSend, Conn: 1, Imm: uint32(round)})
 			moved <- taken
 		}()
@@ -132,6 +133,8 @@ func deadPeer(s *side) {
 		return s.broken[conn] != nil
 	})
 	s.waitAll()
+	_, taken := s.try(hal.Descriptor{Op: hal.OpSend})
+	s.expect(!taken, "a broken connection took a send that cannot report its loss")
 	s.fails(hal.Completion{Err: s.broken[conn]}, "the connection", hal.ErrPeerLost)
 	s.expect(len(s.messages) == 1 && s.receive().Imm == 42, "the peer's last message was lost")
 	for _, m := range kinds {

@@ -61,8 +61,8 @@ func deskAddress(name secret) *net.UnixAddr {
 	return &net.UnixAddr{Net: "unixpacket", Name: "@doorbell/" + hex.EncodeToString(name[:])}
 }
 
-func newDesk() (*desk, error) {
-	d := &desk{name: newSecret(), offers: make(map[secret]offer)}
+func newDesk(name secret) (*desk, error) {
+	d := &desk{name: name, offers: make(map[secret]offer)}
 	var err error
 	if d.listener, err = net.ListenUnix("unixpacket", deskAddress(d.name)); err != nil {
 		return nil, err

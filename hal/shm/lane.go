@@ -88,18 +88,6 @@ func (l *lane) find(conn hal.Conn) *end {
 	return l.byConn[conn]
 }
 
-// usable returns the end that d names, or else completes d with the reason.
-func (l *lane) usable(d *hal.Descriptor) *end {
-	e := l.find(d.Conn)
-	if e == nil {
-		l.cq.Reject(d, errDisconnected)
-	} else if err := e.link.failure.Load(); err != nil {
-		l.cq.Reject(d, *err)
-		return nil
-	}
-	return e
-}
-
 // write publishes one record, or reports false if there is no room.
 func (l *lane) write(e *end, word uint64, header, data []byte) bool {
 	if !e.tx.write(word, header, data) {

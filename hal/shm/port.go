@@ -87,9 +87,13 @@ func (p *port) post(batch []hal.Descriptor) bool {
 		l.cq.Reject(d, err)
 		return true
 	}
-	e := l.usable(d)
+	e := l.find(d.Conn)
 	if e == nil {
+		l.cq.Reject(d, errDisconnected)
 		return true
+	}
+	if err := e.link.failure.Load(); err != nil {
+		return l.cq.Fail(d, *err)
 	}
 	ticket := d.Ticket()
 	if d.Op == hal.OpSend {

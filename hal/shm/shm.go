@@ -74,7 +74,7 @@ func (driver) Open(want string, _ hal.Options) (hal.Device, error) {
 }
 
 func open(info hal.DeviceInfo, membarrier bool) (*device, error) {
-	desk, err := newDesk()
+	desk, err := newDesk(newSecret())
 	if err != nil {
 		return nil, err
 	}

@@ -159,7 +159,7 @@ func (p *Port) post(d *hal.Descriptor) bool {
 	case c == nil:
 		p.cq.Reject(d, errClosed)
 	case c.err != nil:
-		p.cq.Reject(d, c.err)
+		return p.cq.Fail(d, c.err)
 	default:
 		return p.request(c, d)
 	}

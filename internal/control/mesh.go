@@ -116,10 +116,12 @@ func (m *Mesh) listen(listener net.Listener, take func(rank int) bool, admitted 
 					admitted(rank, c)
 					return
 				}
-				m.Log.Warn("turned a connection away", "from", c.RemoteAddr(), "reason", err)
 				m.mu.Lock()
 				defer m.mu.Unlock()
-				m.turnedAway = err
+				if errors.Is(err, ErrToken) || errors.Is(err, errRefused) { // as against one that merely hung up
+					m.Log.Warn("turned a connection away", "from", c.RemoteAddr(), "reason", err)
+					m.turnedAway = err
+				}
 				m.drop(c)
 			})
 		}

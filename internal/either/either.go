@@ -87,5 +87,11 @@ func (s shared) OpenQueue(ctx context.Context, at events.Endpoint, name string) 
 
 type sharedRemote struct{ *dma.Remote }
 
-func (r sharedRemote) PostPut(offset int, data []byte) error { r.StartPut(offset, data); return nil }
-func (r sharedRemote) PostGet(offset int, buf []byte) error  { r.StartGet(offset, buf); return nil }
+func (r sharedRemote) PostPut(offset int, data []byte) error {
+	r.StartPut(offset, data).Release()
+	return nil
+}
+func (r sharedRemote) PostGet(offset int, buf []byte) error {
+	r.StartGet(offset, buf).Release()
+	return nil
+}

@@ -32,7 +32,7 @@ const (
 // Ranks runs n ranks of argv. It returns 0 once all have succeeded. At the first
 // failure it ends the others, and returns that rank's exit code and what happened.
 func Ranks(n int, argv []string) (int, error) {
-	port, release, err := reservePort()
+	port, release, err := ReservePort()
 	if err != nil {
 		return 1, err
 	}
@@ -59,9 +59,9 @@ func command(argv []string) *exec.Cmd {
 	return cmd
 }
 
-// reservePort holds a loopback port without listening on it. Only a socket that
+// ReservePort holds a loopback port without listening on it. Only a socket that
 // asks for that port by number, as rank 0 will, can then bind it.
-func reservePort() (port int, release func(), err error) {
+func ReservePort() (port int, release func(), err error) {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return 0, nil, os.NewSyscallError("socket", err)

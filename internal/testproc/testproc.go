@@ -116,7 +116,7 @@ func (p *Process) Kill() {
 func (p *Process) Stop() {
 	_ = p.cmd.Process.Signal(unix.SIGSTOP)
 	var info unix.Siginfo
-	for unix.Waitid(unix.P_PID, p.cmd.Process.Pid, &info, unix.WSTOPPED|unix.WEXITED|unix.WNOWAIT, nil) == unix.EINTR { //nolint:errorlint // a bare errno
+	for unix.Waitid(unix.P_PID, p.cmd.Process.Pid, &info, unix.WSTOPPED|unix.WEXITED|unix.WNOWAIT, nil) == unix.EINTR {
 	}
 }
 

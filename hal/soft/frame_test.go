@@ -1,0 +1,75 @@
+package soft
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"testing"
+
+	"github.com/doorbell/doorbell/hal"
+)
+
+// script is a wire that delivers the frames that it is given and swallows those sent to it.
+type script struct {
+	hal.Port
+	frames []hal.Completion
+}
+
+func (*script) Connect(context.Context, hal.Conn, hal.Handshake) error { return nil }
+func (*script) Post(batch []hal.Descriptor) int                        { return len(batch) }
+func (*script) Disconnect(hal.Conn)                                    {}
+func (*script) Arm() bool                                              { return true }
+func (*script) Close() error                                           { return nil }
+
+func (s *script) Poll(out []hal.Completion) int {
+	n := copy(out, s.frames)
+	s.frames = s.frames[n:]
+	return n
+}
+
+// A peer that knows a region's id sends any frames at all, while a get and an atomic await their answers.
+func FuzzFrames(f *testing.F) {
+	args := func(values ...uint64) []byte { b, _ := binary.Append(nil, binary.LittleEndian, values); return b }
+	f.Add(uint32(kindPut), append(args(0, 60, 8, 0), "12345678"...), uint32(kindPut), append(args(0, 0, 1, 0), "too long"...))
+	f.Add(uint32(kindGet), args(0, 1, ^uint64(0)), uint32(kindFetchAdd), args(0, 64, 1))
+	f.Add(uint32(kindData), make([]byte, 9), uint32(kindValue), args(1))
+	f.Add(uint32(kindAck)|3<<16, []byte{}, uint32(kinds), []byte{})
+	f.Add(uint32(kindAck)|1<<16|200<<8, []byte{}, uint32(kindCompareSwap), args(0))
+	f.Fuzz(func(t *testing.T, imm1 uint32, data1 []byte, imm2 uint32, data2 []byte) {
+		var regions Regions
+		all := make([]byte, 3*64)
+		region, _ := regions.Register(all[64:128], hal.ReadWrite)
+		remote, _ := Import(region.Key)
+		wire := new(script)
+		p, _ := NewPort(&regions, hal.NewBell(), 1024, func(hal.Bell) (hal.Port, error) { return wire, nil })
+		_ = p.Connect(t.Context(), 0, nil)
+		p.Post([]hal.Descriptor{
+			{Op: hal.OpGet, Flags: hal.SignalRemote, Cookie: 1, Remote: remote, Data: all[64:72]},
+			{Op: hal.OpFetchAdd, Flags: hal.SignalRemote, Cookie: 2, Remote: remote},
+		})
+		p.mu.Lock()
+		for _, c := range []hal.Completion{{Imm: imm1, Data: bytes.Clone(data1)}, {Imm: imm2, Data: bytes.Clone(data2)}} {
+			copy(c.Data, region.Key[2:10])
+			wire.frames = append(wire.frames, c)
+		}
+		p.mu.Unlock()
+
+		out := make([]hal.Completion, 16)
+		n := p.Poll(out)
+		_ = p.Close()
+		done := map[uint64]int{}
+		for _, c := range out[:n+p.Poll(out[n:])] {
+			if c.Kind == hal.Broken && !errors.Is(c.Err, hal.ErrProtocol) {
+				t.Errorf("the connection broke with %v", c.Err)
+			}
+			done[c.Cookie]++
+		}
+		if done[1] != 1 || done[2] != 1 {
+			t.Errorf("the descriptors completed %d and %d times", done[1], done[2])
+		}
+		if !bytes.Equal(all[:64], make([]byte, 64)) || !bytes.Equal(all[128:], all[:64]) {
+			t.Error("a frame reached outside the region")
+		}
+	})
+}

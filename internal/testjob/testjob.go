@@ -1,0 +1,210 @@
+// Package testjob runs a test's function as every rank of a job. The backend is
+// whichever the environment names.
+package testjob
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"runtime"
+	"strconv"
+	"sync"
+	"testing"
+
+	"github.com/doorbell/doorbell"
+	"github.com/doorbell/doorbell/dma"
+	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/internal/either"
+	"github.com/doorbell/doorbell/internal/launch"
+	"github.com/doorbell/doorbell/internal/testproc"
+)
+
+// Rank is one rank of a test.
+type Rank struct {
+	*doorbell.Job
+	Ctx context.Context
+	API either.API // set by Both
+
+	// Procs is the other ranks' processes, by rank, on rank 0 of Processes.
+	Procs []*testproc.Process
+}
+
+// Master returns an address for rank 0 that is free for the rest of the test.
+func Master(t testing.TB) string {
+	port, release, err := launch.ReservePort()
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(release)
+	return "127.0.0.1:" + strconv.Itoa(port)
+}
+
+// Run runs body as n ranks in this process, which share nothing but the process.
+func Run(t *testing.T, n int, body func(*Rank), options ...doorbell.Option) {
+	t.Helper()
+	testproc.CheckLeaks(t)
+	master := Master(t)
+	ctx, abort := context.WithTimeout(context.Background(), testproc.Deadline)
+	defer abort()
+	var all sync.WaitGroup
+	for rank := range n {
+		all.Go(func() {
+			if !(&Rank{Ctx: ctx}).run(t, body, append([]doorbell.Option{doorbell.WithRank(rank, n, master)}, options...)) {
+				abort()
+			}
+		})
+	}
+	all.Wait()
+}
+
+// Both is Run through the Shared API, and then through a Worker.
+func Both(t *testing.T, n int, body func(*Rank)) {
+	for _, name := range []string{either.Shared, either.Worker} {
+		t.Run(name, func(t *testing.T) {
+			Run(t, n, func(r *Rank) {
+				r.API = Must(either.New(r.Job, name))
+				body(r)
+			})
+		})
+	}
+}
+
+// Processes runs body as rank 0 here, and as each other rank in a process of its own.
+func Processes(t *testing.T, n int, body func(*Rank), prepare ...func(*exec.Cmd)) {
+	t.Helper()
+	testproc.CheckLeaks(t)
+	ctx, cancel := context.WithTimeout(context.Background(), testproc.Deadline)
+	defer cancel()
+	r, rank, master := &Rank{Ctx: ctx}, 0, ""
+	if role := testproc.Role(); role != "" {
+		if _, err := fmt.Sscan(role, &rank, &master); err != nil {
+			t.Fatal(err)
+		}
+	} else {
+		master, r.Procs = Master(t), make([]*testproc.Process, n)
+		for i := 1; i < n; i++ {
+			r.Procs[i] = testproc.Start(t, fmt.Sprint(i, " ", master), prepare...)
+		}
+	}
+	r.run(t, body, []doorbell.Option{doorbell.WithRank(rank, n, master)})
+}
+
+func (r *Rank) run(t *testing.T, body func(*Rank), options []doorbell.Option) (passed bool) {
+	var err error
+	if r.Job, err = doorbell.Join(r.Ctx, append([]doorbell.Option{doorbell.WithToken("test")}, options...)...); err != nil {
+		t.Error(err)
+		return false
+	}
+	defer func() {
+		if p := recover(); p != nil {
+			if _, ok := p.(failure); !ok {
+				panic(p)
+			}
+			t.Errorf("rank %d: %s", r.Rank(), p)
+		}
+		if err := r.Close(); err != nil {
+			t.Errorf("rank %d: closing: %v", r.Rank(), err)
+		}
+	}()
+	body(r)
+	return true
+}
+
+// failure is the panic by which a rank gives up. The helpers below work only on
+// the rank's own goroutine.
+type failure string
+
+func fail(format string, args ...any) {
+	_, file, line, _ := runtime.Caller(2)
+	panic(failure(fmt.Sprintf("%s:%d: ", file, line) + fmt.Sprintf(format, args...)))
+}
+
+// Must returns v, or fails the rank.
+func Must[T any](v T, err error) T {
+	if err != nil {
+		fail("%v", err)
+	}
+	return v
+}
+
+// OK fails the rank at an error.
+func OK(err error) {
+	if err != nil {
+		fail("%v", err)
+	}
+}
+
+// Is fails the rank unless err wraps want.
+func Is(err, want error) {
+	if !errors.Is(err, want) {
+		fail("got the error %v, want %v", err, want)
+	}
+}
+
+// Err returns its second argument.
+func Err[T any](_ T, err error) error { return err }
+
+// Expect fails the rank unless ok holds.
+func Expect(ok bool, format string, args ...any) {
+	if !ok {
+		fail(format, args...)
+	}
+}
+
+// Sync is a barrier that keeps the rank's API making progress.
+func (r *Rank) Sync() {
+	barrier := r.Barrier
+	if r.API != nil {
+		barrier = r.API.Barrier
+	}
+	if err := barrier(r.Ctx); err != nil {
+		fail("barrier: %v", err)
+	}
+}
+
+// At returns the endpoint of a rank that matches this rank's API.
+func (r *Rank) At(rank int) events.Endpoint {
+	return events.Endpoint{Rank: rank, Worker: r.API.Endpoint().Worker}
+}
+
+// The kinds of memory that Expose makes.
+var Kinds = []string{"window", "allocated", "registered"}
+
+// Expose gives every rank size bytes of that kind. It returns this rank's, and a way to each rank's.
+func (r *Rank) Expose(kind string, size int) (mine []byte, all []*dma.Remote) {
+	if kind == "window" {
+		win := Must(r.NewWindow(r.Ctx, size))
+		for rank := range r.Size() {
+			all = append(all, win.At(rank))
+		}
+		return win.Bytes(), all
+	}
+	var region *dma.Region
+	if kind == "allocated" {
+		region = Must(r.Alloc(size, doorbell.ReadWrite))
+	} else {
+		region = Must(r.Register(make([]byte, size), doorbell.ReadWrite))
+	}
+	for _, key := range Must(r.Allgather(r.Ctx, Must(region.Key()))) {
+		all = append(all, Must(r.Import(r.Ctx, key)))
+	}
+	OK(r.Barrier(r.Ctx))
+	return region.Bytes(), all
+}
+
+// Pattern returns n bytes that depend on the seed.
+func Pattern(n, seed int) []byte {
+	b := make([]byte, n)
+	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8), byte(seed >> 16), byte(n)}).Read(b)
+	return b
+}
+
+// Root skips a test that needs to be root.
+func Root(t testing.TB) {
+	if t.Helper(); os.Geteuid() != 0 {
+		testproc.Skip(t, "it needs to be root")
+	}
+}
