@@ -31,10 +31,11 @@ func TestJudge(t *testing.T) {
 
 func TestReport(t *testing.T) {
 	r := &row{suite: suites[0], name: "queue-lat/8"}
+	r.suite.title = "a < b"
 	for _, d := range [][2]float64{{50, 0.9}, {260, 1.3}, {52, 0.7}, {55, 0.8}} {
 		r.duels = append(r.duels, duel{sample{value: 70, unit: "ns"}, sample{who: "<UCX>", value: 60}, d[1], d[0]})
 	}
-	rows := []*row{r, {suite: suites[0], name: "a<b"}}
+	rows := []*row{r, {suite: suites[0], name: "unplayed"}}
 	var table strings.Builder
 	if err := printTable(&table, rows); err != nil {
 		t.Fatal(err)

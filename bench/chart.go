@@ -7,10 +7,10 @@ import (
 	"math"
 )
 
-// The chart is a bar for each row, on a scale of powers of two, from the line at 1×.
+// The chart is a bar for each row in each state, on a scale of powers of two, from the line at 1×.
 const (
 	chartWidth  = 720
-	labelWidth  = 150
+	labelWidth  = 200
 	rightMargin = 60
 	rowHeight   = 22
 )
@@ -32,21 +32,24 @@ func chart(rows []*row) []byte {
 	}
 	y := 0
 	for i, r := range rows {
-		if y += rowHeight; i == 0 || r.suite.name != rows[i-1].suite.name {
-			text(&body, 10, y+4, `font-weight="bold"`, r.suite.title)
+		if i == 0 || r.suite.name != rows[i-1].suite.name {
 			y += rowHeight + 4
+			text(&body, 10, y, `font-weight="bold"`, r.suite.title)
 		}
-		text(&body, labelWidth-10, y+4, `text-anchor="end"`, r.name)
-		if len(r.duels) == 0 {
-			continue
+		for _, duels := range r.states() {
+			y += rowHeight
+			s, label, colour := summarize(duels), r.name, "#2b7bba"
+			if crossesCores(r.name) {
+				label += fmt.Sprintf(", line %.0f ns", s.line)
+			}
+			if s.ratio < 1 {
+				colour = "#c8553d"
+			}
+			text(&body, labelWidth-10, y+4, `text-anchor="end"`, label)
+			fmt.Fprintf(&body, `<rect x="%.1f" y="%d" width="%.1f" height="14" fill="%s"/>`+"\n", min(x(1), x(s.ratio)), y-7, math.Abs(x(s.ratio)-x(1)), colour)
+			fmt.Fprintf(&body, `<path d="M%.1f %dv8m0 -4H%.1fm0 -4v8" stroke="#222" fill="none"/>`+"\n", x(s.low), y-4, x(s.high))
+			text(&body, max(x(s.high), x(1))+6, y+4, "", fmt.Sprintf("%.2f×", s.ratio))
 		}
-		s, colour := summarize(r.duels), "#2b7bba"
-		if s.ratio < 1 {
-			colour = "#c8553d"
-		}
-		fmt.Fprintf(&body, `<rect x="%.1f" y="%d" width="%.1f" height="14" fill="%s"/>`+"\n", min(x(1), x(s.ratio)), y-7, math.Abs(x(s.ratio)-x(1)), colour)
-		fmt.Fprintf(&body, `<path d="M%.1f %dv8m0 -4H%.1fm0 -4v8" stroke="#222" fill="none"/>`+"\n", x(s.low), y-4, x(s.high))
-		text(&body, max(x(s.high), x(1))+6, y+4, "", fmt.Sprintf("%.2f×", s.ratio))
 	}
 	y += rowHeight
 
