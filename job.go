@@ -124,18 +124,21 @@ func (j *Job) start() error {
 }
 
 // Close leaves the job, and closes all that came from it. Calls that are under way
-// fail with ErrClosed; the owners of Workers must have stopped, or be in a wait.
+// fail with ErrClosed. It counts as a use of each open Worker, so stop their
+// owners first, and do not call it from a Worker's callback.
 //
 // Messages that have been sent are still delivered. While this rank has a window
-// or a region open, Close first waits up to five seconds for the other ranks to
-// close too. If they may need its memory for longer, call Barrier first.
+// or a region open, and on rank 0, Close first waits up to five seconds for the
+// other ranks to close too. If they may need its memory for longer, call Barrier first.
 func (j *Job) Close() error { return j.close() }
 
 func (j *Job) leave() error {
-	if j.memory.Exposed() {
+	err := j.node.CloseWorkers(1)
+	// Rank 0 tells the others when they can go.
+	if j.memory.Exposed() || j.Rank() == 0 && j.Size() > 2 {
 		j.mesh.Linger(lingerTime)
 	}
-	err := errors.Join(j.shared.Close(), j.node.Close())
+	err = errors.Join(err, j.shared.Close(), j.node.Close())
 	j.mesh.Close()
 	return errors.Join(err, j.memory.Close(), closeDevices(j.devices))
 }
@@ -166,10 +169,12 @@ func (j *Job) neighbours(below int) (n int) {
 
 // PeerContext returns a context that ends when that rank is lost or the job is
 // closed; context.Cause says why. It ties a wait that names no rank, such as a
-// receive, to the one that should end it.
+// receive, to the one that should end it. Such a wait first gets all that the
+// rank had sent.
 func (j *Job) PeerContext(rank int) (context.Context, error) {
 	if err := j.node.CheckRank(rank); err != nil {
 		return nil, err
 	}
+	j.mesh.Watch(rank)
 	return j.node.Peer(rank), nil
 }

@@ -148,3 +148,17 @@ func TestCloseLingersForTheOthers(t *testing.T) {
 		}
 	})
 }
+
+func TestRanksDoNotNeedRank0ToStay(t *testing.T) {
+	Run(t, 3, func(r *Rank) {
+		var key []byte
+		if r.Rank() == 1 {
+			key = Must(Must(r.Alloc(8, doorbell.ReadWrite)).Key())
+		}
+		key = Must(r.Allgather(r.Ctx, key))[1]
+		if r.Rank() == 2 {
+			time.Sleep(100 * time.Millisecond)
+			OK(Must(r.Import(r.Ctx, key)).Put(r.Ctx, 0, []byte{1}))
+		}
+	})
+}

@@ -25,6 +25,7 @@ type Channel struct {
 	mux     *Mux
 	id      string
 	sources fifo.List[*source]
+	unread  map[*peer]*fifo.List[*source] // closed streams that still have messages waiting
 }
 
 // Handle opens a channel for messages of up to size bytes. Each stream may have
@@ -45,7 +46,7 @@ func (m *Mux) Handle(id string, size, credits int) (*Channel, error) {
 	if err := checkID(id); err != nil {
 		return nil, err
 	}
-	c := &Channel{mux: m, id: id, size: size, credits: credits}
+	c := &Channel{mux: m, id: id, size: size, credits: credits, unread: make(map[*peer]*fifo.List[*source])}
 	m.channels[id] = c
 	for early := m.early[id]; early != nil && early.Front() != nil; {
 		c.accept(early.Front().Value)
@@ -64,11 +65,30 @@ func (c *Channel) Close() {
 	c.inbox, c.free = fifo.Queue[entry]{}, fifo.Free[[]byte]{}
 }
 
+// accept gives s its credits. If its peer has closed a stream with messages unread,
+// s takes that one's place and gets their credits only as they are read. Opening
+// a stream for each message thus stays within the same bound as keeping one.
 func (c *Channel) accept(s *source) {
 	s.leave()
-	s.channel, s.credits, s.batch = c, c.credits, max(1, c.credits/4)
+	p := s.peer
+	if left := c.unread[p]; left != nil && p.replies.Len() == 0 {
+		old := left.Front().Value
+		old.forget()
+		old.number, old.credits, old.owed, old.dropped = s.number, old.credits+old.owed, 0, false
+		s, p.sources[s.number] = old, old
+	} else {
+		s.channel, s.credits = c, c.credits
+	}
+	s.batch = max(1, c.credits/4)
 	c.sources.Push(&s.place)
-	s.peer.reply(frameAccept, s)
+	p.reply(frameAccept, s)
+}
+
+// forget takes a closed stream out of Channel.unread.
+func (s *source) forget() {
+	if s.place.Remove(); s.channel.unread[s.peer] != nil && s.channel.unread[s.peer].Front() == nil {
+		delete(s.channel.unread, s.peer)
+	}
 }
 
 // source is the receiving end of a stream.
@@ -100,8 +120,15 @@ func (p *peer) fromSender(kind, number uint32, data []byte) error {
 	case kind == frameOpen && s == nil && len(data) <= MaxID && p.replies.Len() < 4*MaxStreams:
 		p.open(number, string(data))
 	case s == nil && kind != frameOpen: // sent before the peer heard that it was closed
-	case kind == frameBye:
+	case kind == frameBye && s.partial == nil:
 		s.close(frameClosed)
+		if c := s.channel; c != nil && s.credits+s.owed < c.credits {
+			if c.unread[p] == nil {
+				c.unread[p] = new(fifo.List[*source])
+			}
+			s.batch = 0 // so that each release calls repay
+			c.unread[p].Push(&s.place)
+		}
 	case kind == frameFirst && s.credits > 0 && s.partial == nil && len(data) >= 4:
 		size := int(binary.LittleEndian.Uint32(data))
 		if size > s.channel.size {
@@ -209,7 +236,9 @@ func (s *source) takeSmall(batch []hal.Completion) (n int) {
 
 // repay returns the credits that are owed.
 func (s *source) repay() {
-	if s.owed > 0 && !s.repaying && !s.dropped {
+	if s.dropped && s.credits+s.owed == s.channel.credits {
+		s.forget()
+	} else if s.owed > 0 && !s.repaying && !s.dropped {
 		s.repaying = true
 		s.peer.reply(frameCredit, s)
 	}
@@ -256,7 +285,7 @@ func (p *peer) sendReplies() bool {
 		s, body := r.source, p.header[:0]
 		switch r.kind {
 		case frameAccept:
-			body = binary.LittleEndian.AppendUint32(body, uint32(s.channel.credits))
+			body = binary.LittleEndian.AppendUint32(body, uint32(s.credits))
 			body = binary.LittleEndian.AppendUint32(body, uint32(s.channel.size))
 		case frameCredit:
 			body = binary.LittleEndian.AppendUint32(body, uint32(s.owed))

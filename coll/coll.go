@@ -87,12 +87,12 @@ func (g *Group) Barrier(r *events.Request) error { return g.Allgather(barrier, n
 // Allgather ends r once *all, unless it is nil, holds every rank's value. The
 // purpose names the caller, so that ranks which disagree get an error.
 func (g *Group) Allgather(purpose string, value []byte, all *[][]byte, r *events.Request) error {
-	if len(value) > MaxValue {
-		return fmt.Errorf("%w: a value of %d bytes, limit %d", hal.ErrTooLarge, len(value), MaxValue)
-	}
 	w := g.mux.Worker()
 	w.Enter()
 	defer w.Leave()
+	if len(value) > MaxValue { // the other ranks must not pair with this one's next call
+		g.fail(fmt.Errorf("rank %d: %w: a value of %d bytes, limit %d", g.self.Rank, hal.ErrTooLarge, len(value), MaxValue))
+	}
 	if g.err != nil && !w.Closed() {
 		return g.err
 	}

@@ -34,7 +34,6 @@ func TestAllgather(t *testing.T) {
 	for _, n := range []int{1, 2, 3, 4, 7} {
 		t.Run(fmt.Sprint(n, " ranks"), func(t *testing.T) {
 			Run(t, n, func(r *Rank) {
-				Is(Err(r.Allgather(r.Ctx, make([]byte, coll.MaxValue+1))), doorbell.ErrTooLarge)
 				early := r.StartBarrier()
 				for _, unit := range []int{0, 1, 100_000} {
 					all := Must(r.Allgather(r.Ctx, Pattern(r.Rank()*unit, r.Rank())))
@@ -44,6 +43,10 @@ func TestAllgather(t *testing.T) {
 					}
 				}
 				OK(early.Wait(r.Ctx))
+				if r.Rank() == 0 {
+					Is(Err(r.Allgather(r.Ctx, make([]byte, coll.MaxValue+1))), doorbell.ErrTooLarge)
+				}
+				Is(Err(r.Allgather(r.Ctx, nil)), doorbell.ErrBroken)
 			})
 		})
 	}

@@ -12,7 +12,8 @@ import (
 
 // EventID names a destination event within its rank. It holds the Worker's
 // number and a count, so ranks that create the same events in the same order get
-// the same ids, and need not exchange them.
+// the same ids, and need not exchange them. The count wraps after 2^20 events, and
+// then skips those that are still open.
 type EventID uint32
 
 const (
@@ -41,8 +42,8 @@ type Event struct {
 }
 
 type eventTable struct {
-	open    []*Event // by the low bits of the id; at most half full
-	size    int
+	open    map[EventID]*Event
+	recent  [64]*Event // spares most rises the map
 	created EventID
 	early   map[EventID]uint64
 }
@@ -58,41 +59,33 @@ func (w *Worker) NewEvent(n int) (*Event, error) {
 		return nil, errWorkerClosed
 	case n < 0:
 		return nil, fmt.Errorf("%w: an event for %d puts", hal.ErrInvalid, n)
-	case t.size == MaxEvents:
+	case len(t.open) == MaxEvents:
 		return nil, fmt.Errorf("%w: a Worker can have %d events open", hal.ErrFull, MaxEvents)
 	}
-	if t.size++; 2*t.size > len(t.open) {
-		old := t.open
-		t.open = make([]*Event, max(16, 2*len(old)))
-		for _, e := range old {
-			if e != nil {
-				*t.slot(e.id) = e
-			}
-		}
+	if t.open == nil {
+		t.open = make(map[EventID]*Event)
 	}
 	for {
 		t.created++
-		id := EventID(w.number)<<eventBits | t.created&eventMask
-		early := t.early[id]
-		delete(t.early, id)
-		if slot := t.slot(id); *slot == nil {
-			*slot = &Event{worker: w, id: id, count: early, goal: uint64(n)}
-			return *slot, nil
+		if id := EventID(w.number)<<eventBits | t.created&eventMask; t.open[id] == nil {
+			t.open[id] = &Event{worker: w, id: id, count: t.early[id], goal: uint64(n)}
+			delete(t.early, id)
+			return t.open[id], nil
 		}
 	}
 }
 
-func (t *eventTable) slot(id EventID) **Event { return &t.open[int(id)&(len(t.open)-1)] }
-
 // raise counts puts. Those for an event that has been closed count for nothing.
 func (t *eventTable) raise(id EventID, n uint64) {
-	if len(t.open) > 0 {
-		if e := *t.slot(id); e != nil && e.id == id {
-			if e.count += n; e.waiters.Front() != nil {
-				e.notify()
-			}
-			return
+	recent := &t.recent[int(id)%len(t.recent)]
+	if e := *recent; e == nil || e.id != id || e.closed {
+		*recent = t.open[id]
+	}
+	if e := *recent; e != nil {
+		if e.count += n; e.waiters.Front() != nil {
+			e.notify()
 		}
+		return
 	}
 	if _, known := t.early[id]; known || (id-t.created-1)&eventMask < earlyEvents && len(t.early) < earlyEvents {
 		if t.early == nil {
@@ -129,9 +122,8 @@ func (e *Event) Wait(ctx context.Context) error {
 // Close retires the event. Later puts that name it land, and are not counted.
 func (e *Event) Close() error {
 	if !e.closed {
-		t := &e.worker.events
-		e.closed, *t.slot(e.id) = true, nil
-		t.size--
+		e.closed = true
+		delete(e.worker.events.open, e.id)
 		e.notify()
 	}
 	return nil

@@ -234,3 +234,38 @@ func TestAClosedWorkerFailsOnlyItsOwnSenders(t *testing.T) {
 		OK(errors.Join(r.Barrier(r.Ctx), Must(r.PeerContext(1-r.Rank())).Err(), r.Barrier(r.Ctx)))
 	})
 }
+
+func TestEventIDsDoNotDependOnClosing(t *testing.T) {
+	Run(t, 2, func(r *Rank) {
+		var last *events.SharedEvent
+		for i := range 200 {
+			if last = Must(r.NewEvent(1)); i > 0 || r.Rank() == 0 {
+				OK(last.Close())
+			}
+		}
+		ids := Must(r.Allgather(r.Ctx, fmt.Append(nil, last.ID())))
+		Expect(string(ids[0]) == string(ids[1]), "the ids are %s", ids)
+	})
+}
+
+func TestTheLockOutlivesTheProgressGoroutine(t *testing.T) {
+	Run(t, 1, func(r *Rank) {
+		shared := events.Share(Must(r.NewWorker()).Worker)
+		OK(shared.Close())
+		var group sync.WaitGroup
+		count := 0
+		for range 4 {
+			group.Go(func() {
+				for range 2000 {
+					shared.Lock()
+					if count++; count%50 == 0 {
+						time.Sleep(5 * time.Microsecond)
+					}
+					shared.Unlock()
+				}
+			})
+		}
+		group.Wait()
+		Expect(count == 8000, "the count is %d", count)
+	})
+}

@@ -119,26 +119,30 @@ func (m *meeting) await() (*Link, error) {
 	n, number := m.node, m.route.worker
 	timeout := time.NewTimer(Patience)
 	defer timeout.Stop()
-	for {
+	for over := error(nil); ; {
 		n.mu.Lock()
 		created, born := number < len(n.workers), n.born
-		if m.link == nil && created && n.workers[number] != nil {
-			n.workers[number].newLink(m)
+		if m.link == nil && created {
+			if over = errWorkerClosed; n.workers[number] != nil {
+				n.workers[number].newLink(m)
+			}
 		}
 		link := m.link
+		if link == nil && over != nil {
+			m.fail(over) // under mu, so that Worker.Link does not join this meeting now
+		}
 		n.mu.Unlock()
-		switch {
-		case link != nil:
+		if link != nil {
 			return link, nil
-		case created:
-			return nil, errWorkerClosed
+		} else if over != nil {
+			return nil, over
 		}
 		select {
 		case <-born:
 		case <-m.ctx.Done():
-			return nil, context.Cause(m.ctx)
+			over = context.Cause(m.ctx)
 		case <-timeout.C:
-			return nil, ErrNotFound
+			over = ErrNotFound
 		}
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/doorbell/doorbell/hal"
@@ -155,12 +156,10 @@ func (n *Node) NewWorker() (*Worker, error) {
 	return w, nil
 }
 
-// Close closes the Workers that are still open, and counts as a use of each.
-// The caller has closed any Shared.
-func (n *Node) Close() error {
+// CloseWorkers closes the Workers from that number on, and counts as a use of each.
+func (n *Node) CloseWorkers(from int) error {
 	n.mu.Lock()
-	n.stop(errJobClosed)
-	workers := append([]*Worker(nil), n.workers...)
+	workers := slices.Clone(n.workers[min(from, len(n.workers)):])
 	n.mu.Unlock()
 	var errs []error
 	for _, w := range workers {
@@ -168,6 +167,14 @@ func (n *Node) Close() error {
 			errs = append(errs, w.closeForOwner())
 		}
 	}
-	n.routines.Wait()
 	return errors.Join(errs...)
+}
+
+// Close closes every Worker. The caller has closed any Shared.
+func (n *Node) Close() error {
+	n.mu.Lock()
+	n.stop(errJobClosed)
+	n.mu.Unlock()
+	defer n.routines.Wait()
+	return n.CloseWorkers(0)
 }

@@ -2,6 +2,7 @@ package events
 
 import (
 	"sync/atomic"
+	"time"
 
 	"github.com/doorbell/doorbell/internal/order"
 	"github.com/doorbell/doorbell/internal/spin"
@@ -97,8 +98,16 @@ func (s *Shared) waitForLock() {
 		<-returned
 		s.lender = outer
 	}})
-	s.standby.TakeOver() // in case the holder has left
-	<-lent
+	// The holder may have left without seeing it. This goroutine cannot run it, as it would wait for itself.
+	for nudge := time.NewTicker(time.Millisecond); ; {
+		go s.Advance()
+		select {
+		case <-lent:
+			nudge.Stop()
+			return
+		case <-nudge.C:
+		}
+	}
 }
 
 // handOver has the holder run t, or runs it if there is no holder.

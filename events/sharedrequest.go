@@ -175,6 +175,8 @@ func (r *SharedRequest) wait(ctx context.Context) error {
 		}
 	}
 	if !r.sleep(ctx.Done) {
+		r.shared.Lock().lastLook(ctx)
+		r.shared.Unlock()
 		r.abort(ctx.Err())
 		r.sleep(context.Background().Done)
 	}

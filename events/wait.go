@@ -2,6 +2,7 @@ package events
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/doorbell/doorbell/hal"
@@ -55,6 +56,25 @@ func (w *Worker) Until(ctx context.Context, done func() bool) error {
 	return w.sleepUntil(ctx, done)
 }
 
+// Expired returns the error of ctx, unless that has ended because a peer is lost.
+// A wait under such a context still gets what the peer had sent.
+func Expired(ctx context.Context) error {
+	err := ctx.Err()
+	if err != nil && errors.Is(context.Cause(ctx), hal.ErrPeerLost) {
+		return nil
+	}
+	return err
+}
+
+// lastLook is called when ctx has ended.
+func (w *Worker) lastLook(ctx context.Context) {
+	if Expired(ctx) == nil {
+		w.Enter()
+		w.drain()
+		w.Leave()
+	}
+}
+
 func (w *Worker) sleepUntil(ctx context.Context, done func() bool) error {
 	if w.life.CompareAndSwap(lifeOpen, lifeWaiting) {
 		defer func() {
@@ -68,6 +88,9 @@ func (w *Worker) sleepUntil(ctx context.Context, done func() bool) error {
 	for !done() {
 		switch {
 		case ctx.Err() != nil:
+			if w.lastLook(ctx); done() {
+				return nil
+			}
 			return ctx.Err()
 		case w.life.Load() >= lifeAsked:
 			return errWorkerClosed

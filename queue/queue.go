@@ -156,6 +156,9 @@ func (q *WorkerQueue) Recv(ctx context.Context) (Message, error) {
 
 func (q *WorkerQueue) recv(ctx context.Context) (Message, error) {
 	if q.takeBack(); q.channel.Len() == 0 {
+		if err := events.Expired(ctx); err != nil {
+			return Message{}, err
+		}
 		if err := q.worker.Until(ctx, q.settled); err != nil {
 			return Message{}, err
 		}
@@ -181,7 +184,11 @@ func (q *WorkerQueue) drained() error {
 func (q *WorkerQueue) All(ctx context.Context) iter.Seq2[Message, error] {
 	return func(yield func(Message, error) bool) {
 		for {
-			if m, err := q.Recv(ctx); !yield(m, err) || err != nil {
+			m, err := Message{}, events.Expired(ctx)
+			if err == nil {
+				m, err = q.Recv(ctx)
+			}
+			if !yield(m, err) || err != nil {
 				return
 			}
 		}

@@ -326,3 +326,53 @@ func TestCancelledReceivesLoseNothing(t *testing.T) {
 		Expect(len(seen) == count, "%d of %d messages arrived", len(seen), count)
 	})
 }
+
+func TestReopeningGivesNoMoreSlots(t *testing.T) {
+	Both(t, 1, func(r *Rank) {
+		q := Must(r.API.NewQueue("q", queue.Config{Slots: 3}))
+		send := func(ctx context.Context, b byte) error {
+			s := Must(r.API.OpenQueue(r.Ctx, r.At(0), "q"))
+			defer s.Close()
+			return s.Send(ctx, []byte{b})
+		}
+		for i := range byte(3) {
+			OK(send(r.Ctx, i))
+		}
+		Is(send(soon(r), 99), context.DeadlineExceeded)
+		Must(q.Recv(r.Ctx, nil))
+		for i := byte(1); i < 50; i++ {
+			Expect(Must(q.Recv(r.Ctx, nil)).Data[0] == i, "message %d is wrong", i)
+			OK(send(r.Ctx, i+2))
+		}
+	})
+}
+
+func TestAPeersContextYieldsItsLastMessages(t *testing.T) {
+	Both(t, 2, func(r *Rank) {
+		if r.Rank() == 1 {
+			s := Must(r.API.OpenQueue(r.Ctx, r.At(0), "q"))
+			for range 100 {
+				OK(s.Send(r.Ctx, nil))
+			}
+			return
+		}
+		q, peer := Must(r.API.NewQueue("q", queue.Config{})), Must(r.PeerContext(1))
+		Must(q.Recv(peer, nil))
+		<-peer.Done()
+		for range 99 {
+			Must(q.Recv(peer, nil))
+		}
+		Is(Err(q.Recv(peer, nil)), context.Canceled)
+	})
+}
+
+func TestAStreamDoesNotHideTheContext(t *testing.T) {
+	Both(t, 1, func(r *Rank) {
+		q, s := Must(r.API.NewQueue("q", queue.Config{})), Must(r.API.OpenQueue(r.Ctx, r.At(0), "q"))
+		var err error
+		for ctx := soon(r); err == nil; _, err = q.Recv(ctx, nil) {
+			OK(s.Send(r.Ctx, nil))
+		}
+		Is(err, context.DeadlineExceeded)
+	})
+}

@@ -59,7 +59,7 @@ func (q *Queue) Recv(ctx context.Context, buf []byte) (Message, error) {
 }
 
 func (q *Queue) recv(ctx context.Context, buf []byte, swap bool) (Message, error) {
-	if err := ctx.Err(); err != nil {
+	if err := events.Expired(ctx); err != nil {
 		return Message{}, err
 	}
 	m := Message{Data: buf}

@@ -44,6 +44,16 @@ func TestLauncher(t *testing.T) {
 		}
 	})
 
+	t.Run("nohup", func(t *testing.T) {
+		cmd := exec.Command("nohup", run, "-n", "1", "sh", "-c", "echo; sleep 0.3")
+		out := bufio.NewReader(Must(cmd.StdoutPipe()))
+		OK(cmd.Start())
+		Must(out.ReadString('\n'))
+		if OK(cmd.Process.Signal(unix.SIGHUP)); cmd.Wait() != nil {
+			t.Errorf("the job ended with %v", cmd.ProcessState)
+		}
+	})
+
 	t.Run("mistakes", func(t *testing.T) {
 		for args, want := range map[string]string{
 			"":                  "2 .*no program",

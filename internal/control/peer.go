@@ -51,6 +51,15 @@ func (m *Mesh) Send(rank int, msg []byte) {
 	m.queue(m.peer(rank), appendFrame(nil, frameMessage, msg))
 }
 
+// Watch connects to a rank, so that its loss is seen even if rank 0 has gone.
+func (m *Mesh) Watch(rank int) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if rank != m.Rank && len(m.peer(rank).conns) == 0 {
+		m.queue(m.peer(rank), appendFrame(nil, frameHeartbeat, nil))
+	}
+}
+
 func (m *Mesh) queue(p *peer, frames []byte) {
 	switch {
 	case p.lost || m.closing:

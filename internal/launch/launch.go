@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"os/signal"
 	"runtime"
+	"slices"
 	"strconv"
 	"syscall"
 	"time"
@@ -100,7 +101,7 @@ func supervise(commands []*exec.Cmd, suspend unix.Signal) (code int, failure err
 		return 1, os.NewSyscallError("prctl", err)
 	}
 	signals, ended := make(chan os.Signal, 16), make(chan os.Signal, 1)
-	signal.Notify(signals, append(passedOn, orphaned)...)
+	signal.Notify(signals, append(slices.DeleteFunc(slices.Clone(passedOn), signal.Ignored), orphaned)...) // as under nohup
 	signal.Notify(ended, unix.SIGCHLD)
 	defer signal.Stop(signals)
 	defer signal.Stop(ended)

@@ -136,3 +136,13 @@ func Skip(t testing.TB, format string, args ...any) {
 	}
 	t.Skipf(format, args...)
 }
+
+// SkipWithoutMicromamba is Skip for a test of what only conda-forge has. It may
+// skip on a machine without micromamba, in CI too.
+func SkipWithoutMicromamba(t testing.TB) {
+	t.Helper()
+	if _, err := exec.LookPath("micromamba"); err != nil {
+		t.Skip("it needs micromamba")
+	}
+	Skip(t, "it needs what make test installs with micromamba")
+}
