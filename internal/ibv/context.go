@@ -1,0 +1,186 @@
+package ibv
+
+/*
+#cgo LDFLAGS: -ldl
+#include <stdlib.h>
+#include "shim.h"
+*/
+import "C"
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math/bits"
+	"os"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// Load loads libibverbs, once. All else here needs it to have succeeded.
+var Load = sync.OnceValue(func() error { return load("libibverbs.so.1") })
+
+func load(library string) error {
+	path := C.CString(library)
+	defer C.free(unsafe.Pointer(path))
+	var why [512]C.char
+	if C.db_load(path, &why[0], C.size_t(len(why))) != 0 {
+		return errors.New(C.GoString(&why[0]))
+	}
+	return nil
+}
+
+// check turns the result of a call that returns an errno into an error.
+func check(call string, result C.int) error {
+	if result == 0 {
+		return nil
+	}
+	return os.NewSyscallError(call, syscall.Errno(max(result, -result)))
+}
+
+// failed is the error of a call that returned nil.
+func failed(call string, errno error) error {
+	return os.NewSyscallError(call, cmp.Or[error](errno, unix.EINVAL))
+}
+
+// ErrNoProvider is wrapped when the library does not list a device that the kernel has.
+var ErrNoProvider = errors.New("libibverbs has no provider or no device file for it")
+
+// Context is an open device with one protection domain.
+type Context struct {
+	Attr    DeviceAttr
+	context *C.struct_db_context
+	pd      *C.struct_db_pd
+	events  *watcher
+}
+
+// DeviceAttr is a device's limits.
+type DeviceAttr struct {
+	MaxRegion                              uint64
+	MaxSends, MaxReceives, MaxCompletions  int
+	MaxReadsOut, MaxReadsIn                int
+	Atomics, CoherentAtomics, SharedQueues bool
+}
+
+// Open opens a device by name.
+func Open(name string) (*Context, error) {
+	var n C.int
+	list, errno := C.db_get_device_list(&n)
+	if list == nil {
+		return nil, failed("ibv_get_device_list", errno)
+	}
+	defer C.db_free_device_list(list)
+	for _, device := range unsafe.Slice(list, n) {
+		if C.GoString(C.db_get_device_name(device)) == name {
+			return open(device)
+		}
+	}
+	return nil, ErrNoProvider
+}
+
+func open(device *C.struct_db_device) (*Context, error) {
+	context, errno := C.db_open_device(device)
+	if context == nil {
+		return nil, failed("ibv_open_device", errno)
+	}
+	c := &Context{context: context}
+	var a C.struct_db_device_attr
+	if err := check("ibv_query_device", C.db_query_device(context, &a)); err != nil {
+		return nil, errors.Join(err, c.Close())
+	}
+	c.Attr = DeviceAttr{
+		MaxRegion: uint64(a.max_mr_size), MaxSends: int(a.max_qp_wr), MaxReceives: int(a.max_srq_wr), MaxCompletions: int(a.max_cqe),
+		MaxReadsOut: int(a.max_qp_init_rd_atom), MaxReadsIn: int(a.max_qp_rd_atom),
+		Atomics: a.atomic_cap != C.DB_ATOMIC_NONE, CoherentAtomics: a.atomic_cap == C.DB_ATOMIC_GLOB, SharedQueues: a.max_srq > 0,
+	}
+	if c.pd, errno = C.db_alloc_pd(context); c.pd == nil {
+		return nil, errors.Join(failed("ibv_alloc_pd", errno), c.Close())
+	}
+	return c, nil
+}
+
+// Close closes the device. The caller has closed all that came from it.
+func (c *Context) Close() (err error) {
+	if c.events != nil {
+		c.events.stop()
+	}
+	if c.pd != nil {
+		err = check("ibv_dealloc_pd", C.db_dealloc_pd(c.pd))
+	}
+	return errors.Join(err, check("ibv_close_device", C.db_close_device(c.context)))
+}
+
+// PortAttr describes a physical port.
+type PortAttr struct {
+	Active, Ethernet, NeedsGRH bool
+	LID                        uint16
+	MTU, MaxMessage            int
+	partitions                 int
+}
+
+// Port queries a physical port.
+func (c *Context) Port(number int) (PortAttr, error) {
+	var a C.struct_db_port_attr
+	err := check("ibv_query_port", C.db_query_port(c.context, C.uint8_t(number), &a))
+	return PortAttr{
+		Active: a.state == C.DB_PORT_ACTIVE, Ethernet: a.link_layer == C.DB_LINK_LAYER_ETHERNET,
+		NeedsGRH: a.flags&C.DB_QPF_GRH_REQUIRED != 0, LID: uint16(a.lid),
+		MTU: 256 << max(0, a.active_mtu-C.DB_MTU_256), MaxMessage: int(a.max_msg_sz), partitions: int(a.pkey_tbl_len),
+	}, err
+}
+
+// PartitionKeys returns a port's table of partition keys.
+func (c *Context) PartitionKeys(port int) ([]uint16, error) {
+	attr, err := c.Port(port)
+	keys := make([]uint16, attr.partitions)
+	for i := 0; err == nil && i < len(keys); i++ {
+		var key C.uint16_t
+		if result, errno := C.db_query_pkey(c.context, C.uint8_t(port), C.int(i), &key); result != 0 {
+			err = failed("ibv_query_pkey", errno)
+		}
+		keys[i] = bits.ReverseBytes16(uint16(key))
+	}
+	return keys, err
+}
+
+// The kinds of access to a memory region.
+const (
+	LocalWrite   = C.DB_ACCESS_LOCAL_WRITE
+	RemoteWrite  = C.DB_ACCESS_REMOTE_WRITE
+	RemoteRead   = C.DB_ACCESS_REMOTE_READ
+	RemoteAtomic = C.DB_ACCESS_REMOTE_ATOMIC
+)
+
+// MR is registered memory.
+type MR struct {
+	LKey, RKey uint32
+	mr         *C.struct_db_mr
+}
+
+// Address returns where b starts, as a device names it.
+func Address(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }
+
+// Register registers buf, which the caller keeps in place until it deregisters it.
+func (c *Context) Register(buf []byte, access int) (MR, error) {
+	mr, errno := C.db_reg_mr(c.pd, C.uintptr_t(Address(buf)), C.size_t(len(buf)), C.int(access))
+	if mr == nil {
+		return MR{}, fmt.Errorf("registering %d bytes: %w", len(buf), Explain(failed("ibv_reg_mr", errno)))
+	}
+	return MR{uint32(mr.lkey), uint32(mr.rkey), mr}, nil
+}
+
+// Deregister ends the registration.
+func (m MR) Deregister() error { return check("ibv_dereg_mr", C.db_dereg_mr(m.mr)) }
+
+// Explain names the limit on locked memory, if that can be the cause of err.
+func Explain(err error) error {
+	var limit unix.Rlimit
+	if !errors.Is(err, unix.ENOMEM) && !errors.Is(err, unix.EPERM) ||
+		unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur == unix.RLIM_INFINITY {
+		return err
+	}
+	return fmt.Errorf("%w; the limit on locked memory (ulimit -l) is %d KiB, and RDMA is best run with it unlimited", err, limit.Cur>>10)
+}
