@@ -41,4 +41,9 @@ var (
 const (
 	ReadWrite = hal.ReadWrite
 	ReadOnly  = hal.ReadOnly
+
+	// DeviceAtomics is ReadWrite, with atomics done by the NIC and not by the
+	// owner's CPU, which is faster between hosts. Ranks on the owner's host then
+	// go through the NIC too, and must not use sync/atomic on those words.
+	DeviceAtomics = hal.DeviceAtomics
 )

@@ -72,6 +72,12 @@ func (j *Job) meet(ctx context.Context, s *settings) (err error) {
 	if config.Timeout, err = s.peerTimeout(); err != nil {
 		return err
 	}
+	if config.Interface, err = s.controlInterface(); err != nil {
+		return err
+	}
+	if config.Ports, err = s.controlPorts(); err != nil {
+		return err
+	}
 	if config.Size > 1 {
 		if config.MasterHost, config.MasterPort, err = s.master(); err != nil {
 			return err

@@ -8,7 +8,8 @@ import (
 	"strings"
 
 	"github.com/doorbell/doorbell/hal"
-	_ "github.com/doorbell/doorbell/hal/shm" // every program has it
+	_ "github.com/doorbell/doorbell/hal/shm" // every program has these
+	_ "github.com/doorbell/doorbell/hal/verbs"
 )
 
 // Route is how this rank reaches another.
@@ -46,7 +47,9 @@ func (s *settings) openDevices() (devices []opened, err error) {
 	for _, driver := range drivers {
 		d, err := s.openDevice(driver, want)
 		if err != nil {
-			err = fmt.Errorf("backend %s: %w", driver.Info().Name, err)
+			if err = fmt.Errorf("backend %s: %w", driver.Info().Name, err); errors.Is(err, ErrInvalid) {
+				return nil, errors.Join(err, closeDevices(devices)) // a mistyped setting is not passed over
+			}
 			s.log.Debug("passed over a backend", "reason", err)
 			reasons = append(reasons, err)
 			continue
@@ -97,7 +100,7 @@ func (s *settings) openDevice(driver hal.Driver, want string) (hal.Device, error
 		case want != "" && !driver.Info().HostOnly && !strings.EqualFold(info.Name, want):
 			reasons = append(reasons, fmt.Sprintf("%s is not %q", info.Name, want))
 		case info.Unusable != "":
-			reasons = append(reasons, info.Name+": "+info.Unusable)
+			reasons = append(reasons, strings.TrimSuffix(info.Name+": "+info.Unusable+"; "+info.Advice, "; "))
 		default:
 			return driver.Open(info.Name, options)
 		}

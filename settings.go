@@ -2,6 +2,7 @@ package doorbell
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net"
@@ -47,6 +48,16 @@ func WithToken(token string) Option { return set("DOORBELL_TOKEN", token) }
 // WithPeerTimeout sets DOORBELL_PEER_TIMEOUT: how long a peer may be silent before
 // it counts as dead. A process that ends is noticed at once.
 func WithPeerTimeout(d time.Duration) Option { return set("DOORBELL_PEER_TIMEOUT", d.String()) }
+
+// WithControlInterface sets DOORBELL_CONTROL_INTERFACE: the network interface on
+// which this rank listens for control connections.
+func WithControlInterface(name string) Option { return set("DOORBELL_CONTROL_INTERFACE", name) }
+
+// WithControlPorts sets DOORBELL_CONTROL_PORTS: the TCP ports on which ranks other
+// than 0 may listen, for a firewall's sake. Each rank on a host takes one.
+func WithControlPorts(first, last int) Option {
+	return set("DOORBELL_CONTROL_PORTS", fmt.Sprint(first, "-", last))
+}
 
 // WithOption sets an option that a backend declares, as DOORBELL_ and its name in upper case does.
 func WithOption(name, value string) Option { return set(hal.Variable(name), value) }
@@ -116,6 +127,35 @@ func (s *settings) master() (host, port string, err error) {
 	s.values["MASTER_PORT"] = cmp.Or(port, defaultPort)
 	n, err := s.number("MASTER_PORT", 1, 1<<16-1)
 	return host, strconv.Itoa(n), err
+}
+
+func (s *settings) controlInterface() (*net.Interface, error) {
+	name := s.get("DOORBELL_CONTROL_INTERFACE")
+	if name == "" {
+		return nil, nil
+	}
+	all, err := net.Interfaces()
+	var known []string
+	for _, i := range all {
+		if known = append(known, i.Name); strings.EqualFold(i.Name, name) {
+			return &i, nil
+		}
+	}
+	return nil, errors.Join(fmt.Errorf("%w: DOORBELL_CONTROL_INTERFACE is %q, and this host has %q", ErrInvalid, name, known), err)
+}
+
+func (s *settings) controlPorts() (ports [2]int, err error) {
+	value := s.get("DOORBELL_CONTROL_PORTS")
+	if value == "" {
+		return ports, nil
+	}
+	first, last, _ := strings.Cut(strings.ReplaceAll(value, ":", "-"), "-")
+	ports[0], _ = strconv.Atoi(strings.TrimSpace(first)) // zero is refused below
+	ports[1], _ = strconv.Atoi(strings.TrimSpace(cmp.Or(last, first)))
+	if ports[0] < 1 || ports[1] < ports[0] || ports[1] >= 1<<16 {
+		return ports, fmt.Errorf("%w: DOORBELL_CONTROL_PORTS is %q; it takes a range such as 40000-40100", ErrInvalid, value)
+	}
+	return ports, nil
 }
 
 func (s *settings) token() (string, error) {

@@ -26,7 +26,12 @@ func (j *Job) Allgather(ctx context.Context, value []byte) ([][]byte, error) {
 // NewWindow returns zeroed memory that every rank can reach, of which this rank
 // holds size bytes. It is collective.
 func (j *Job) NewWindow(ctx context.Context, size int) (*dma.Window, error) {
-	return j.memory.NewWindow(ctx, j.group, size)
+	return j.NewWindowWith(ctx, size, ReadWrite)
+}
+
+// NewWindowWith is NewWindow with another access to this rank's part, such as DeviceAtomics.
+func (j *Job) NewWindowWith(ctx context.Context, size int, access hal.Access) (*dma.Window, error) {
+	return j.memory.NewWindow(ctx, j.group, size, access)
 }
 
 // Alloc returns a region of zeroed memory, of the kind that moves fastest.

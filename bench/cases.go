@@ -38,13 +38,21 @@ var suites = []suite{
 	{"worker", "Worker, against the best of Open MPI, MPICH and UCX", "worker", 1, func(name string) float64 { return workerGoals[name] }},
 	{"shared", "Shared, against MPI_THREAD_MULTIPLE", "shared", 1, func(string) float64 { return 1 }},
 	{"threads", "Shared from 8 goroutines, against MPI with 8 threads", "shared", 8, func(string) float64 { return 2 }},
+	{perftestSuite, "Worker over verbs, against perftest", "worker", 1, func(name string) float64 { return verbsCases[name].goal }},
+}
+
+func (s suite) has(name string) bool {
+	if s.name == perftestSuite {
+		return verbsCases[name].goal > 0
+	}
+	return s.threads == 1 || strings.Contains(name, "-rate")
 }
 
 func pickSuites(names string) (picked []suite, err error) {
 	for name := range strings.SplitSeq(strings.ToLower(names), ",") {
 		i := slices.IndexFunc(suites, func(s suite) bool { return s.name == strings.TrimSpace(name) })
 		if i < 0 {
-			return nil, fmt.Errorf("unknown suite %q; there are worker, shared and threads", name)
+			return nil, fmt.Errorf("unknown suite %q; there are worker, shared, threads and perftest", name)
 		}
 		picked = append(picked, suites[i])
 	}
@@ -52,6 +60,7 @@ func pickSuites(names string) (picked []suite, err error) {
 }
 
 // crossesCores reports whether a case's time depends on the distance between the two cores.
-func crossesCores(name string) bool {
-	return !strings.HasPrefix(name, "put-") && !strings.HasPrefix(name, "get-") && !strings.HasPrefix(name, "fadd-")
+func (r *row) crossesCores() bool {
+	name := r.name
+	return r.suite.name != perftestSuite && !strings.HasPrefix(name, "put-") && !strings.HasPrefix(name, "get-") && !strings.HasPrefix(name, "fadd-")
 }

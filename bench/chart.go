@@ -39,7 +39,7 @@ func chart(rows []*row) []byte {
 		for _, duels := range r.states() {
 			y += rowHeight
 			s, label, colour := summarize(duels), r.name, "#2b7bba"
-			if crossesCores(r.name) {
+			if r.crossesCores() {
 				label += fmt.Sprintf(", line %.0f ns", s.line)
 			}
 			if s.ratio < 1 {

@@ -35,6 +35,9 @@ var ucxSharedMemory = []string{"UCX_TLS=sm,self", "UCX_WARN_UNUSED_ENV_VARS=n"}
 
 // contestants returns doorbell, then its peers.
 func (f *field) contestants(s suite, name string, o options) []contestant {
+	if s.name == perftestSuite {
+		return f.verbsContestants(name, o.time)
+	}
 	offset, cases := strconv.Itoa(o.offset), []string{bareLine, name, bareLine}
 	threads := strconv.Itoa(s.threads)
 	all := []contestant{program("doorbell", nil, f.hwprobe, "bench", "--json", "--backend", "shm", "--api", s.api,
@@ -54,16 +57,16 @@ func (f *field) contestants(s suite, name string, o options) []contestant {
 	// ucx_perftest moves one buffer over and over, so it is a peer only where the case does too.
 	kind, size, _ := strings.Cut(name, "/")
 	if n, _ := strconv.Atoi(size); s.api == "worker" && o.offset == 0 && n == 8 {
-		for _, test := range perftests[kind] {
+		for _, test := range ucxTests[kind] {
 			all = append(all, contestant{"UCX " + test[0], func(ctx context.Context) (sample, error) {
-				return f.runPerftest(ctx, kind, test, o.time)
+				return f.runUCX(ctx, kind, test, o.time)
 			}})
 		}
 	}
 	return all
 }
 
-var perftests = map[string][][]string{
+var ucxTests = map[string][][]string{
 	"fadd-lat":   {{"ucp_fadd", "-O", "1"}},
 	"event-lat":  {{"ucp_put_lat"}},
 	"queue-lat":  {{"tag_lat"}, {"ucp_am_lat"}},
@@ -103,7 +106,7 @@ func readResults(ctx context.Context, want int, env []string, argv ...string) (r
 	return results, nil
 }
 
-func (f *field) runPerftest(ctx context.Context, kind string, test []string, duration time.Duration) (s sample, err error) {
+func (f *field) runUCX(ctx context.Context, kind string, test []string, duration time.Duration) (s sample, err error) {
 	for i := range s.lines {
 		line, err := readResults(ctx, 1, nil, f.hwprobe, "bench", "--json", "--case", bareLine)
 		if err != nil {
@@ -116,19 +119,23 @@ func (f *field) runPerftest(ctx context.Context, kind string, test []string, dur
 		if kind == "event-lat" || kind == "queue-lat" {
 			each = time.Duration(2 * s.lines[0])
 		}
-		out, err := f.perftestPair(ctx, slices.Concat([]string{"-t"}, test, []string{"-s", "8", "-f", "-v", "-n", fmt.Sprint(int(duration / each))}))
+		out, err := pair(ctx, ucxSharedMemory, func(port, core string) (server, client []string) {
+			server = []string{f.perftest, "-p", port, "-c", core}
+			return server, slices.Concat(server, []string{"127.0.0.1", "-s", "8", "-f", "-v", "-n", fmt.Sprint(int(duration / each)), "-t"}, test)
+		})
 		if err != nil {
 			return s, err
 		}
-		if s.value, s.unit, err = parsePerftest(kind, out); err != nil {
+		if s.value, s.unit, err = parseUCX(kind, out); err != nil {
 			return s, err
 		}
 	}
 	return s, nil
 }
 
-// perftestPair runs a server and a client on the cores that the other contestants use.
-func (f *field) perftestPair(ctx context.Context, args []string) ([]byte, error) {
+// pair runs a server and a client on the cores that the other contestants use, and
+// returns what the client printed. command gets the port, and the core of each.
+func pair(ctx context.Context, env []string, command func(port, core string) (server, client []string)) ([]byte, error) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return nil, err
@@ -138,31 +145,33 @@ func (f *field) perftestPair(ctx context.Context, args []string) ([]byte, error)
 	if err := errors.Join(listener.Close(), unix.SchedGetaffinity(0, &allowed)); err != nil {
 		return nil, err
 	}
-	var cpus []string
-	for cpu := 0; len(cpus) < min(2, allowed.Count()); cpu++ {
+	var cores []string
+	for cpu := 0; len(cores) < min(2, allowed.Count()); cpu++ {
 		if allowed.IsSet(cpu) {
-			cpus = append(cpus, strconv.Itoa(cpu))
+			cores = append(cores, strconv.Itoa(cpu))
 		}
 	}
+	server, _ := command(port, cores[len(cores)-1])
+	_, client := command(port, cores[0])
 	ctx, cancel := context.WithCancel(ctx)
 	served := make(chan struct{})
 	go func() {
 		defer close(served)
-		_, _ = output(ctx, ucxSharedMemory, f.perftest, "-p", port, "-c", cpus[len(cpus)-1]) // its client reports a failure
+		_, _ = output(ctx, env, server...) // its client reports a failure
 	}()
 	defer func() { cancel(); <-served }()
 	for tries := 1; ; tries++ {
 		time.Sleep(100 * time.Millisecond) // for the server to listen
-		out, err := output(ctx, ucxSharedMemory, append([]string{f.perftest, "127.0.0.1", "-p", port, "-c", cpus[0]}, args...)...)
+		out, err := output(ctx, env, client...)
 		if err == nil || tries == 20 {
 			return out, err
 		}
 	}
 }
 
-// parsePerftest reads the last line of CSV: iterations, the median, mean and overall
+// parseUCX reads the last line of CSV: iterations, the median, mean and overall
 // microseconds, two bandwidths and two rates. The peer gets the better of its figures.
-func parsePerftest(kind string, out []byte) (value float64, unit string, err error) {
+func parseUCX(kind string, out []byte) (value float64, unit string, err error) {
 	lines := strings.Split(strings.TrimSpace(string(out)), "\n")
 	fields := strings.Split(lines[len(lines)-1], ",")
 	if len(fields) != 8 {

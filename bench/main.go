@@ -43,12 +43,12 @@ func main() {
 func parseFlags() (o options, err error) {
 	cases := flag.String("case", "", "the cases, with commas between (default: the headline ones)")
 	sweep := flag.Bool("sweep", false, "time each operation at sizes from 1 B to 64 MiB")
-	names := flag.String("suite", "worker,shared,threads", "the comparisons to make")
+	names := flag.String("suite", "worker,shared,threads", "the comparisons to make; perftest needs an RDMA device, and bin/hwprobe")
 	flag.IntVar(&o.rounds, "rounds", 5, "how often each contestant runs each case")
 	flag.DurationVar(&o.time, "time", 200*time.Millisecond, "how long one run times its case")
 	flag.IntVar(&o.offset, "offset", 0, "shift buffers and offsets by this many bytes")
 	flag.StringVar(&o.from, "from", "", "conda-forge or debian (default: conda-forge if micromamba is there)")
-	flag.StringVar(&o.chart, "chart", "bin/ratios.svg", "where to write the chart")
+	flag.StringVar(&o.chart, "chart", "bin/ratios.svg", "where to write the chart, if anywhere")
 	flag.Parse()
 
 	switch {
@@ -66,14 +66,16 @@ func parseFlags() (o options, err error) {
 }
 
 func run(ctx context.Context, o options) error {
-	field, err := install(ctx, o.from)
-	if err != nil {
-		return err
+	field, err := &field{hwprobe: "bin/hwprobe", versions: "perftest"}, error(nil)
+	if len(o.suites) > 1 || o.suites[0].name != perftestSuite {
+		if field, err = install(ctx, o.from); err != nil {
+			return err
+		}
 	}
 	var rows []*row
 	for _, s := range o.suites {
 		for _, name := range o.cases {
-			if s.threads == 1 || strings.Contains(name, "-rate") {
+			if s.has(name) {
 				rows = append(rows, &row{suite: s, name: name})
 			}
 		}
@@ -89,6 +91,9 @@ func run(ctx context.Context, o options) error {
 	fmt.Println(field.versions)
 	if err := printTable(os.Stdout, rows); err != nil {
 		return err
+	}
+	if o.chart == "" {
+		return nil
 	}
 	log.Print("chart: ", o.chart)
 	return os.WriteFile(o.chart, chart(rows), 0o644)

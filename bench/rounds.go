@@ -47,7 +47,7 @@ func (r *row) play(ctx context.Context, f *field, o options, round int) error {
 		s.who = all[i].name
 		samples[i] = s
 	}
-	if d, ok := judge(samples, crossesCores(r.name)); ok {
+	if d, ok := judge(samples, r.crossesCores()); ok {
 		r.duels = append(r.duels, d)
 	}
 	return nil
@@ -107,7 +107,7 @@ func summarize(duels []duel) summary {
 // states groups the row's duels by the state that they saw, the nearest cores first.
 func (r *row) states() (groups [][]duel) {
 	for _, d := range slices.SortedFunc(slices.Values(r.duels), func(a, b duel) int { return cmp.Compare(a.line, b.line) }) {
-		if last := len(groups) - 1; last >= 0 && (!crossesCores(r.name) || d.line <= sameState*groups[last][0].line) {
+		if last := len(groups) - 1; last >= 0 && (!r.crossesCores() || d.line <= sameState*groups[last][0].line) {
 			groups[last] = append(groups[last], d)
 		} else {
 			groups = append(groups, []duel{d})
@@ -131,7 +131,7 @@ func printTable(out io.Writer, rows []*row) error {
 		}
 		for _, duels := range r.states() {
 			s, line, goal := summarize(duels), "", ""
-			if crossesCores(r.name) {
+			if r.crossesCores() {
 				line = fmt.Sprintf("%.0f ns", s.line)
 			}
 			if want := r.suite.goal(r.name); want > 0 && s.ratio >= want {

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -17,13 +16,13 @@ import (
 func TestNobodyLeavesABarrierEarly(t *testing.T) {
 	for _, n := range []int{1, 2, 3, 5, 8} {
 		t.Run(fmt.Sprint(n, " ranks"), func(t *testing.T) {
-			var entered [2]atomic.Int64 // by Worker
 			Both(t, n, func(r *Rank) {
-				count := &entered[r.API.Endpoint().Worker]
+				count := r.API.Memory(Must(r.NewWindow(r.Ctx, 8)).At(0))
 				for round := 1; round <= 50; round++ {
-					count.Add(1)
+					Must(count.FetchAdd(r.Ctx, 0, 1))
 					r.Sync()
-					Expect(count.Load() >= int64(round*n), "round %d ended with %d entries", round, count.Load())
+					entries := Must(count.FetchAdd(r.Ctx, 0, 0))
+					Expect(entries >= uint64(round*n), "round %d ended with %d entries", round, entries)
 				}
 			})
 		})

@@ -10,6 +10,8 @@ import (
 	"sync"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/dma"
 	"github.com/doorbell/doorbell/events"
@@ -234,27 +236,30 @@ func TestSlice(t *testing.T) {
 }
 
 func TestOffsetsPast32Bits(t *testing.T) {
-	offsets := []int{1<<31 - 4, 1 << 31, 1<<32 - 4, 1 << 32}
-	Both(t, 2, func(r *Rank) {
-		win, err := r.NewWindow(r.Ctx, r.Rank()*(1<<32+4096))
-		if Must(r.Route(0)).Backend != "shm" && err != nil {
-			return // a NIC has to pin it all, and may refuse
-		}
-		OK(err)
-		for _, offset := range offsets {
-			if r.Rank() == 0 {
-				m, got := r.API.Memory(win.At(1)), make([]byte, 12)
-				OK(m.Put(r.Ctx, offset, Pattern(12, offset>>20)))
-				OK(m.Get(r.Ctx, offset, got))
-				Expect(bytes.Equal(got, Pattern(12, offset>>20)), "wrong bytes from offset %d", offset)
-				Must(m.FetchAdd(r.Ctx, 1<<32+64, 1))
+	t.Setenv("DOORBELL_BACKEND", "shm") // a NIC would pin all of it
+	Processes(t, 2, func(r *Rank) {
+		const size = 1<<32 + 4096
+		win := Must(r.NewWindow(r.Ctx, size))
+		sparse := Must(unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_NORESERVE))
+		region := Must(r.Register(sparse, doorbell.ReadWrite))
+		heap := Must(r.Import(r.Ctx, Must(r.Allgather(r.Ctx, Must(region.Key())))[1-r.Rank()]))
+		for _, name := range []string{either.Shared, either.Worker} {
+			r.API = Must(either.New(r.Job, name))
+			for i, remote := range []*dma.Remote{win.At(1 - r.Rank()), heap} {
+				m, mine, got := r.API.Memory(remote), [][]byte{win.Bytes(), sparse}[i], make([]byte, 12)
+				for _, offset := range []int{1<<31 - 4, 1 << 31, 1<<32 - 4, 1 << 32} {
+					want := Pattern(12, offset>>20+int(name[0]))
+					OK(m.Put(r.Ctx, offset, want))
+					OK(m.Get(r.Ctx, offset, got))
+					Must(m.FetchAdd(r.Ctx, 1<<32+64, 1))
+					r.Sync()
+					Expect(bytes.Equal(got, want) && bytes.Equal(mine[offset:][:12], want), "wrong bytes at offset %d", offset)
+					Expect(bytes.Equal(mine[:128], make([]byte, 128)), "an offset wrapped around")
+					r.Sync()
+				}
 			}
-			if r.Sync(); r.Rank() == 1 {
-				Expect(bytes.Equal(win.Bytes()[offset:][:12], Pattern(12, offset>>20)), "wrong bytes at offset %d", offset)
-				Expect(bytes.Equal(win.Bytes()[:128], make([]byte, 128)), "an offset wrapped around")
-			}
-			r.Sync()
 		}
+		OK(errors.Join(region.Close(), unix.Munmap(sparse)))
 	})
 }
 

@@ -135,6 +135,7 @@ func (v *WorkerWindow) flush(rank int, r *events.Request) error {
 	f.left = len(f.marks) + 1
 	for i := range f.marks {
 		m := &f.marks[i]
+		m.target.prompt()
 		m.target.append(m)
 		m.target.pass()
 	}

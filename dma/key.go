@@ -25,16 +25,14 @@ type deviceHeader struct {
 	Size uint16
 }
 
-func wireOf(d hal.Device) uint32 { return crc32.ChecksumIEEE([]byte(d.Info().Wire)) }
-
-// encodeKey takes the region's handle on each device of the node.
-func (m *Memory) encodeKey(handles []*hal.Region) []byte {
+// encodeKey takes the region's handles on the node's devices, from that one on.
+func (m *Memory) encodeKey(from int, handles []*hal.Region) []byte {
 	first := handles[0]
 	// The headers are of fixed size, so Append cannot fail.
 	key, _ := binary.Append(nil, binary.LittleEndian,
 		keyHeader{keyVersion, first.Access, uint32(m.node.Rank), m.node.Job, uint64(len(first.Bytes))})
 	for i, r := range handles {
-		key, _ = binary.Append(key, binary.LittleEndian, deviceHeader{wireOf(m.node.Devices[i]), uint16(len(r.Key))})
+		key, _ = binary.Append(key, binary.LittleEndian, deviceHeader{m.node.Wire(from + i), uint16(len(r.Key))})
 		key = append(key, r.Key...)
 	}
 	return binary.LittleEndian.AppendUint32(key, crc32.ChecksumIEEE(key))
@@ -54,21 +52,21 @@ func (m *Memory) decodeKey(key []byte, p *part) error {
 	case h.Job != m.node.Job || int(h.Rank) >= m.node.Size:
 		return fmt.Errorf("%w: it is from another job", hal.ErrKey)
 	}
-	p.rank, p.size, p.access, p.keys = int(h.Rank), int(h.Size), h.Access, key[n:end]
-	return nil
-}
+	p.rank, p.size, p.access = int(h.Rank), int(h.Size), h.Access
 
-// deviceKey picks the key for d out of those that decodeKey kept.
-func deviceKey(keys []byte, d hal.Device) ([]byte, error) {
-	for {
-		var h deviceHeader
-		n, err := binary.Decode(keys, binary.LittleEndian, &h)
-		if err != nil || int(h.Size) > len(keys)-n {
-			return nil, fmt.Errorf("%w: it has no part for device %s", hal.ErrKey, d.Info().Name)
+	// The device that the rank's other traffic takes is the first choice.
+	for keys, usual := key[n:end], m.node.Route(p.rank); len(keys) > 0 && (p.key == nil || p.device != usual); {
+		var d deviceHeader
+		if n, err = binary.Decode(keys, binary.LittleEndian, &d); err != nil || int(d.Size) > len(keys)-n {
+			break
 		}
-		if h.Wire == wireOf(d) {
-			return keys[n:][:h.Size], nil
+		if device := m.node.DeviceOn(d.Wire); device >= 0 {
+			p.device, p.key = device, keys[n:][:d.Size]
 		}
-		keys = keys[n+int(h.Size):]
+		keys = keys[n+int(d.Size):]
 	}
+	if p.key == nil {
+		return p.blame(fmt.Errorf("%w: its region is only on a NIC that this rank cannot reach", hal.ErrUnusable))
+	}
+	return nil
 }

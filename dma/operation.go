@@ -32,6 +32,7 @@ type target struct {
 
 	link   *events.Link // the last one used, which leads to that worker
 	worker int
+	lazy   bool // puts on it will not complete until it is prompted
 
 	importing fifo.List[*operation] // they wait for the part to be imported
 	loading   bool
@@ -74,14 +75,10 @@ func (v *WorkerWindow) start(a *access, r *events.Request) error {
 	}
 	v.worker.Enter()
 	defer v.worker.Leave()
-	if v.pending == MaxPending {
+	if v.pending >= MaxPending {
 		return fmt.Errorf("%w: %d operations are under way; flush", hal.ErrFull, MaxPending)
 	}
-	op := v.ops.Get()
-	if op == nil {
-		op = new(operation)
-		op.Owner, op.importing.Value, op.mark.op = op, op, op
-	}
+	op := v.newOperation()
 	if err := events.Begin(v.worker, r, op); err != nil {
 		return err
 	}
@@ -91,12 +88,32 @@ func (v *WorkerWindow) start(a *access, r *events.Request) error {
 		t.append(&op.mark)
 	}
 	if remote := p.remote.Load(); remote != nil {
-		op.launch(remote)
+		op.launch(remote, r == nil)
 	} else {
 		t.importing.Push(&op.importing)
 		t.load()
 	}
 	return nil
+}
+
+func (v *WorkerWindow) newOperation() *operation {
+	op := v.ops.Get()
+	if op == nil {
+		op = new(operation)
+		op.Owner, op.importing.Value, op.mark.op = op, op, op
+	}
+	return op
+}
+
+// prompt has the lazy puts complete.
+func (t *target) prompt() {
+	if t.lazy {
+		t.lazy = false
+		t.view.pending++
+		op := t.view.newOperation()
+		op.target, op.Desc[0] = t, hal.Descriptor{Op: hal.OpPut, Flags: hal.SignalRemote}
+		t.link.Submit(&op.Op)
+	}
 }
 
 func (t *target) load() {
@@ -120,12 +137,13 @@ func (t *target) loaded(err error) {
 		if e.Remove(); err != nil {
 			e.Value.Complete(0, err)
 		} else {
-			e.Value.launch(remote)
+			e.Value.launch(remote, false) // a flush may be waiting already
 		}
 	}
 }
 
-func (op *operation) launch(remote *hal.Remote) {
+// launch sends op on its way. Nobody waits for a lazy one before the next flush.
+func (op *operation) launch(remote *hal.Remote, lazy bool) {
 	d, t := &op.Desc[0], op.target
 	*d = hal.Descriptor{
 		Op: op.op, Flags: hal.SignalRemote, Imm: uint32(op.event), Data: op.data,
@@ -151,12 +169,16 @@ func (op *operation) launch(remote *hal.Remote) {
 	}
 	// Any port serves any region, so without an event the first Worker's will do.
 	if t.link == nil || t.link.Err() != nil || t.worker != op.event.Worker() {
-		link, err := t.view.worker.Link(events.Endpoint{Rank: t.part.rank, Worker: op.event.Worker()})
+		t.prompt()
+		link, err := t.view.worker.LinkBy(events.Endpoint{Rank: t.part.rank, Worker: op.event.Worker()}, t.part.device)
 		if err != nil {
 			op.Complete(0, err)
 			return
 		}
 		t.link, t.worker = link, op.event.Worker()
+	}
+	if op.op == hal.OpPut && d.Flags&hal.Signals != 0 && lazy {
+		d.Flags, t.lazy = d.Flags|hal.Lazy, true
 	}
 	t.link.Submit(&op.Op)
 }

@@ -18,7 +18,8 @@ type part struct {
 
 	rank, size int
 	access     hal.Access
-	keys       []byte
+	device     int    // the index of the one that reaches it
+	key        []byte // that device's
 
 	remote atomic.Pointer[hal.Remote] // set while it is imported and has not failed
 
@@ -67,12 +68,7 @@ func (p *part) load(m *Memory, done func(error)) {
 }
 
 func (p *part) fetch(ctx context.Context, m *Memory) (*hal.Remote, error) {
-	device := m.node.Devices[m.node.Route(p.rank)]
-	key, err := deviceKey(p.keys, device)
-	if err != nil {
-		return nil, p.blame(err)
-	}
-	remote, err := device.Import(ctx, key)
+	remote, err := m.node.Devices[p.device].Import(ctx, p.key)
 	if err == nil && (remote.Size != uint64(p.size) || remote.Access != p.access) {
 		remote.Close()
 		return nil, p.blame(fmt.Errorf("%w: it does not fit its region", hal.ErrKey))
@@ -116,7 +112,7 @@ func (p *part) loaded(m *Memory, remote *hal.Remote, err error) {
 func (p *part) publish(remote *hal.Remote) {
 	var readable, writable *hal.Mapping
 	if remote != nil {
-		if readable = remote.Mapping; p.access == hal.ReadWrite {
+		if readable = remote.Mapping; p.access != hal.ReadOnly {
 			writable = readable
 		}
 	}

@@ -15,6 +15,8 @@ type Region struct {
 
 	mu        sync.Mutex
 	bytes     []byte
+	devices   []hal.Device // that serve it, from the one with the index first
+	first     int
 	handles   []*hal.Region // by device; all but the first come with the first Key
 	withdrawn bool
 	closed    bool
@@ -22,19 +24,28 @@ type Region struct {
 
 // Alloc returns a region of zeroed memory, of the kind that moves fastest.
 func (m *Memory) Alloc(size int, access hal.Access) (*Region, error) {
-	return m.adopt(m.node.Devices[0].Alloc(size, access))
+	return m.adopt(access, func(d hal.Device) (*hal.Region, error) { return d.Alloc(size, access) })
 }
 
 // Register makes a region of the caller's memory, which may be any slice.
 func (m *Memory) Register(buf []byte, access hal.Access) (*Region, error) {
-	return m.adopt(m.node.Devices[0].Register(buf, access))
+	return m.adopt(access, func(d hal.Device) (*hal.Region, error) { return d.Register(buf, access) })
 }
 
-func (m *Memory) adopt(first *hal.Region, err error) (*Region, error) {
+func (m *Memory) adopt(access hal.Access, create func(hal.Device) (*hal.Region, error)) (*Region, error) {
+	r := &Region{memory: m, devices: m.node.Devices}
+	// If a NIC's atomics are not coherent with the CPU's, ranks on this host must use that NIC too.
+	nic := slices.IndexFunc(r.devices, func(d hal.Device) bool {
+		return d.Info().Native&(hal.CapAtomics|hal.CapCoherent) == hal.CapAtomics
+	})
+	if access == hal.DeviceAtomics && nic >= 0 {
+		r.first, r.devices = nic, r.devices[nic:nic+1]
+	}
+	first, err := create(r.devices[0])
 	if err != nil {
 		return nil, err
 	}
-	r := &Region{memory: m, bytes: first.Bytes, handles: []*hal.Region{first}}
+	r.bytes, r.handles = first.Bytes, []*hal.Region{first}
 	if err := m.locked(func() { m.regions[r] = struct{}{} }); err != nil {
 		_ = r.Close() // the device may have closed too
 		return nil, err
@@ -57,14 +68,14 @@ func (r *Region) Key() ([]byte, error) {
 	if r.withdrawn {
 		return nil, fmt.Errorf("region: %w", hal.ErrClosed)
 	}
-	for _, d := range r.memory.node.Devices[len(r.handles):] {
+	for _, d := range r.devices[len(r.handles):] {
 		h, err := d.Register(r.bytes, r.handles[0].Access)
 		if err != nil {
 			return nil, err
 		}
 		r.handles = append(r.handles, h)
 	}
-	return r.memory.encodeKey(r.handles), nil
+	return r.memory.encodeKey(r.first, r.handles), nil
 }
 
 func (r *Region) exposed() bool {
@@ -87,7 +98,7 @@ func (r *Region) deregister(from int) error {
 	var errs []error
 	for i, h := range slices.Backward(r.handles) {
 		if i >= from && !r.withdrawn {
-			if err := r.memory.node.Devices[i].Deregister(h); !errors.Is(err, hal.ErrClosed) {
+			if err := r.devices[i].Deregister(h); !errors.Is(err, hal.ErrClosed) {
 				errs = append(errs, err)
 			}
 		}

@@ -40,9 +40,9 @@ const (
 )
 
 // NewWindow creates a window, on all ranks of the group at once. Each chooses the size of its own part.
-func (m *Memory) NewWindow(ctx context.Context, group Group, size int) (*Window, error) {
+func (m *Memory) NewWindow(ctx context.Context, group Group, size int, access hal.Access) (*Window, error) {
 	var key []byte
-	local, localErr := m.Alloc(size, hal.ReadWrite)
+	local, localErr := m.Alloc(size, access)
 	if localErr == nil {
 		key, localErr = local.Key()
 	}

@@ -45,12 +45,17 @@ type Link struct {
 
 // Link returns the Worker's link to an endpoint, and starts to connect it if it is new.
 func (w *Worker) Link(to Endpoint) (*Link, error) {
-	if l := w.links[to]; l != nil {
-		return l, nil
-	}
-	n := w.node
-	if err := n.CheckRank(to.Rank); err != nil {
+	if err := w.node.CheckRank(to.Rank); err != nil {
 		return nil, err
+	}
+	return w.LinkBy(to, w.node.Route(to.Rank))
+}
+
+// LinkBy is Link on a device that the caller knows both ends to have.
+func (w *Worker) LinkBy(to Endpoint, device int) (*Link, error) {
+	n, r := w.node, route{worker: w.number, to: to, device: device}
+	if l := w.links[r]; l != nil {
+		return l, nil
 	}
 	if to.Worker < 0 || to.Worker >= MaxWorkers {
 		return nil, fmt.Errorf("%w: worker %d, limit %d", hal.ErrRange, to.Worker, MaxWorkers-1)
@@ -60,11 +65,11 @@ func (w *Worker) Link(to Endpoint) (*Link, error) {
 	if n.workers[w.number] == nil || n.ctx.Err() != nil {
 		return nil, errWorkerClosed
 	}
-	m := n.meet(route{worker: w.number, to: to}, 0)
+	m := n.meet(r, 0)
 	if m.link == nil {
 		w.newLink(m)
 	}
-	w.links[to] = m.link
+	w.links[r] = m.link
 	return m.link, nil
 }
 
@@ -80,7 +85,7 @@ func (w *Worker) newLink(m *meeting) {
 	}
 	l.send[0].Conn, l.batch = l.conn, l.send[:]
 	l.event[0] = hal.Descriptor{Op: hal.OpPut, Flags: hal.RaiseEvent, Conn: l.conn}
-	l.port = &w.ports[w.node.Route(m.route.to.Rank)]
+	l.port = &w.ports[m.route.device]
 	l.poster, l.inline = l.port.Port, l.port.inline
 	w.connecting.Add(1)
 }
@@ -198,8 +203,8 @@ func (l *Link) Fail(err error) {
 	w := l.worker
 	l.up, l.err = false, err
 	l.meeting.fail(err)
-	if w.links[l.Peer()] == l {
-		delete(w.links, l.Peer())
+	if w.links[l.meeting.route] == l {
+		delete(w.links, l.meeting.route)
 	}
 	if l.settled && l.port != nil {
 		l.release()

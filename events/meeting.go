@@ -23,6 +23,7 @@ var ErrNotFound = errors.New("not found")
 type route struct {
 	worker int
 	to     Endpoint
+	device int
 	side   uint8
 }
 
@@ -45,10 +46,10 @@ type meeting struct {
 
 // A note is a meeting's message. Its body is a Swap's bytes or a refusal's reason.
 type note struct {
-	Kind     uint8
-	Side     uint8
-	From, To uint16
-	Epoch    uint32
+	Kind        uint8
+	Side        uint8
+	From, To    uint16
+	Wire, Epoch uint32
 }
 
 const (
@@ -149,7 +150,7 @@ func (m *meeting) await() (*Link, error) {
 
 func (m *meeting) send(kind uint8, body []byte) {
 	n, r := m.node, m.route
-	h := note{Kind: kind, From: uint16(r.worker), To: uint16(r.to.Worker), Epoch: m.epoch}
+	h := note{Kind: kind, From: uint16(r.worker), To: uint16(r.to.Worker), Wire: n.wires[r.device], Epoch: m.epoch}
 	if r.to == (Endpoint{n.Rank, r.worker}) {
 		h.Side = 1 - r.side
 	}
@@ -187,11 +188,11 @@ func (m *meeting) Swap(ctx context.Context, mine []byte) ([]byte, error) {
 func (n *Node) Receive(rank int, msg []byte) {
 	var h note
 	size, err := binary.Decode(msg, binary.LittleEndian, &h)
-	if err != nil || h.From >= MaxWorkers || h.To >= MaxWorkers || h.Side != 0 && rank != n.Rank {
+	if err != nil || h.From >= MaxWorkers || h.To >= MaxWorkers || n.DeviceOn(h.Wire) < 0 || h.Side != 0 && rank != n.Rank {
 		n.Lose(rank, fmt.Errorf("%w: a malformed handshake message", hal.ErrProtocol), true)
 		return
 	}
-	r, body := route{int(h.To), Endpoint{rank, int(h.From)}, h.Side}, msg[size:]
+	r, body := route{int(h.To), Endpoint{rank, int(h.From)}, n.DeviceOn(h.Wire), h.Side}, msg[size:]
 
 	n.mu.Lock()
 	defer n.mu.Unlock()

@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"slices"
 	"sync"
 
@@ -50,6 +51,7 @@ type Config struct {
 // is safe for concurrent use.
 type Node struct {
 	Config
+	wires []uint32
 
 	ctx      context.Context
 	stop     context.CancelCauseFunc
@@ -75,6 +77,9 @@ var errJobClosed = fmt.Errorf("job: %w", hal.ErrClosed)
 // NewNode returns a Node with no Workers.
 func NewNode(config Config) *Node {
 	n := &Node{Config: config, born: make(chan struct{}), peers: make(map[int]*peer), meetings: make(map[route]*meeting)}
+	for _, d := range n.Devices {
+		n.wires = append(n.wires, crc32.ChecksumIEEE([]byte(d.Info().Wire)))
+	}
 	n.ctx, n.stop = context.WithCancelCause(context.Background())
 	n.death, n.die = context.WithCancelCause(context.Background())
 	return n
@@ -87,6 +92,12 @@ func (n *Node) CheckRank(rank int) error {
 	}
 	return nil
 }
+
+// Wire returns a short name for the wire of a device, which is the same on every rank.
+func (n *Node) Wire(device int) uint32 { return n.wires[device] }
+
+// DeviceOn returns the index of the device on that wire, or -1.
+func (n *Node) DeviceOn(wire uint32) int { return slices.Index(n.wires, wire) }
 
 // Peer returns a context that ends when that rank is lost or the Node is closed,
 // with the reason as its cause.

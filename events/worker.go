@@ -32,7 +32,7 @@ type Worker struct {
 	bell   hal.Bell
 	attach func(*Link) Receiver
 
-	links   map[Endpoint]*Link
+	links   map[route]*Link
 	stalled fifo.List[*Link]
 	broken  []brokenLink
 
@@ -66,7 +66,7 @@ type brokenLink struct {
 var errWorkerClosed = fmt.Errorf("worker: %w", hal.ErrClosed)
 
 func newWorker(n *Node, number int) (*Worker, error) {
-	w := &Worker{node: n, number: number, bell: hal.NewBell(), links: make(map[Endpoint]*Link), ended: make(chan struct{})}
+	w := &Worker{node: n, number: number, bell: hal.NewBell(), links: make(map[route]*Link), ended: make(chan struct{})}
 	w.attach = func(*Link) Receiver { return deaf{} }
 	w.starved = n.starved()
 	for _, device := range n.Devices {

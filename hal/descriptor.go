@@ -6,7 +6,8 @@ import (
 )
 
 const (
-	// CancelTimeout bounds how long a port holds memory after Port.Cancel.
+	// CancelTimeout bounds how long a port holds memory after Port.Cancel while
+	// its device makes no progress.
 	CancelTimeout = 100 * time.Millisecond
 
 	// CloseTimeout bounds how long Port.Close waits for sends to arrive.
@@ -39,6 +40,10 @@ const (
 	// RaiseEvent makes a put raise the destination event Imm at the peer's port,
 	// once its own data is visible there. With no Data it needs no Remote.
 	RaiseEvent
+
+	// Lazy lets the port put a put's RemoteDone off until that of a later put on
+	// the connection that is not lazy. One with no Data and no Remote will do.
+	Lazy
 
 	// Signals is both levels.
 	Signals = SignalLocal | SignalRemote

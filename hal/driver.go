@@ -88,6 +88,9 @@ type PortInfo struct {
 	State    string // "active", "down" and so on; empty if unknown
 	RateGbps *float64
 	GIDIndex *int
+
+	// RNR counts the times that a message found no receive buffer, and was sent again.
+	RNR *uint64
 }
 
 // Caps is a set of capabilities.
@@ -131,6 +134,10 @@ type Limits struct {
 
 	// MaxSend is the largest message, with its header.
 	MaxSend int
+
+	// MaxTransfer is the largest native put or get, for a device that package soft
+	// wraps. Others take any size.
+	MaxTransfer int
 }
 
 var registry struct {

@@ -83,7 +83,8 @@ type Port interface {
 	// Cancel asks for the Data of the descriptors with that cookie back. Their
 	// completions come within CancelTimeout even if the peer is stopped, with
 	// ErrCanceled unless they had finished. They may have had their effect,
-	// or part of it. The connection stays usable.
+	// or part of it. The connection stays usable, unless the device
+	// still holds the memory by then and can be stopped no other way.
 	Cancel(conn Conn, cookie uint64)
 
 	// Arm prepares for sleep. If it reports true, the port rings its bell as soon

@@ -10,10 +10,22 @@ import (
 // Access is what peers may do to a region.
 type Access uint8
 
-// Atomics need ReadWrite.
+// The kinds of access.
 const (
+	// ReadWrite allows all. Atomics are atomic with the owner's CPU.
 	ReadWrite Access = iota
+
+	// ReadOnly allows only gets.
 	ReadOnly
+
+	// DeviceAtomics is ReadWrite, but atomics are left to a NIC that has them,
+	// which is faster. They are then not atomic with any CPU's.
+	DeviceAtomics
+
+	// Source and Sink are for memory that only the local device reads, or reads and
+	// writes. Package soft asks for them. Such a region needs no key.
+	Source
+	Sink
 )
 
 // Bounds on regions and their keys.
@@ -97,7 +109,7 @@ func CheckAccess(op Op, offset, n, size uint64, access Access) error {
 		return fmt.Errorf("%w: %d bytes at offset %d of a region of %d bytes", ErrRange, n, int64(offset), size)
 	case word && offset%8 != 0:
 		return fmt.Errorf("%w: an atomic at offset %d, which is no multiple of 8", ErrAlign, offset)
-	case op != OpGet && access != ReadWrite:
+	case op != OpGet && access == ReadOnly:
 		return fmt.Errorf("%w: the region is read-only", ErrAccess)
 	}
 	return nil
@@ -110,7 +122,7 @@ func CheckRegion(size int, access Access) error {
 		return fmt.Errorf("%w: a region of %d bytes", ErrInvalid, size)
 	case size > MaxRegion:
 		return fmt.Errorf("%w: a region of %d bytes, limit %d", ErrTooLarge, size, MaxRegion)
-	case access > ReadOnly:
+	case access > DeviceAtomics:
 		return fmt.Errorf("%w: access %d", ErrInvalid, access)
 	}
 	return nil

@@ -27,12 +27,13 @@ const (
 
 type benchFlags struct {
 	jobFlags
-	cases      []string
-	api        string
-	duration   time.Duration
-	goroutines int
-	offset     int
-	registered bool
+	cases         []string
+	api           string
+	duration      time.Duration
+	goroutines    int
+	offset        int
+	registered    bool
+	deviceAtomics bool
 }
 
 type benchResult struct {
@@ -67,6 +68,7 @@ func benchCommand() *cobra.Command {
 	cmd.Flags().IntVar(&f.goroutines, "goroutines", 1, "goroutines per rank in rate and bw cases; needs --api shared")
 	cmd.Flags().IntVar(&f.offset, "offset", 0, "shift buffers and offsets by this many bytes")
 	cmd.Flags().BoolVar(&f.registered, "registered", false, "aim at registered heap memory, not at a window")
+	cmd.Flags().BoolVar(&f.deviceAtomics, "device-atomics", false, "leave atomics to the NIC")
 	return cmd
 }
 

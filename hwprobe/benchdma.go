@@ -12,6 +12,7 @@ import (
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/dma"
 	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/order"
 	"github.com/doorbell/doorbell/internal/spin"
 )
@@ -26,14 +27,14 @@ func (t *trial) expose(n int) (mine []byte, theirs *dma.Remote, err error) {
 		n = t.offset
 	}
 	if !t.registered {
-		win, err := t.job.NewWindow(t.ctx, n)
+		win, err := t.job.NewWindowWith(t.ctx, n, t.access())
 		if err != nil {
 			return nil, nil, err
 		}
 		t.cleanUp = append(t.cleanUp, func() error { return win.Close(t.ctx) })
 		return win.Bytes()[t.offset:], win.At(rank ^ 1), nil
 	}
-	region, err := t.job.Register(make([]byte, n), doorbell.ReadWrite)
+	region, err := t.job.Register(make([]byte, n), t.access())
 	if err != nil {
 		return nil, nil, err
 	}
@@ -50,6 +51,13 @@ func (t *trial) expose(n int) (mine []byte, theirs *dma.Remote, err error) {
 	}
 	t.cleanUp = append(t.cleanUp, theirs.Close, region.Close)
 	return region.Bytes()[t.offset:], theirs, nil
+}
+
+func (t *trial) access() hal.Access {
+	if t.deviceAtomics {
+		return doorbell.DeviceAtomics
+	}
+	return doorbell.ReadWrite
 }
 
 // transfer sets up count operations from rank 0 on rank 1, each on its own bytes.

@@ -11,6 +11,7 @@ import (
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/dma"
 	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/either"
 	"github.com/doorbell/doorbell/queue"
 )
@@ -19,7 +20,8 @@ var checkSteps = []struct {
 	name string
 	run  func(*checker) error
 }{
-	{"window", (*checker).window},
+	{"window", func(c *checker) error { return c.window(doorbell.ReadWrite) }},
+	{"window with the device's atomics", func(c *checker) error { return c.window(doorbell.DeviceAtomics) }},
 	{"allocated region", func(c *checker) error { return c.region(c.job.Alloc(checkSpan, doorbell.ReadWrite)) }},
 	{"registered region", func(c *checker) error { return c.region(c.job.Register(make([]byte, checkSpan), doorbell.ReadWrite)) }},
 	{"queue", (*checker).queue},
@@ -60,8 +62,8 @@ func pattern(n, seed int) []byte {
 	return b
 }
 
-func (c *checker) window() error {
-	win, err := c.job.NewWindow(c.ctx, checkSpan)
+func (c *checker) window(access hal.Access) error {
+	win, err := c.job.NewWindowWith(c.ctx, checkSpan, access)
 	if err != nil {
 		return err
 	}

@@ -154,7 +154,7 @@ func TestSavedTree(t *testing.T) {
 		OK(os.WriteFile(path, []byte(content), 0o644))
 	}
 	devices := Must(list(tree))
-	const want = `[{"number":1,"state":"active","rate_gbps":2.5,"gid_index":1},{"number":2,"state":null,"rate_gbps":null,"gid_index":null}]`
+	const want = `[{"number":1,"state":"active","rate_gbps":2.5,"gid_index":1,"rnr_count":null},{"number":2,"state":null,"rate_gbps":null,"gid_index":null,"rnr_count":null}]`
 	if got := string(Must(json.Marshal(devices[0].Ports))); got != want || devices[0].Backend != "verbs" || devices[1].Backend != "efa" || devices[0].Usable {
 		t.Errorf("the ports are %s, of %+v", got, devices)
 	}

@@ -31,6 +31,7 @@ type listedPort struct {
 	State    *string  `json:"state"`
 	RateGbps *float64 `json:"rate_gbps"`
 	GIDIndex *int     `json:"gid_index"`
+	RNR      *uint64  `json:"rnr_count"`
 }
 
 func listCommand() *cobra.Command {
@@ -97,7 +98,7 @@ func listed(backend string, info hal.DeviceInfo) listedDevice {
 		Advice: info.Advice, Native: info.Native.Names(), Ports: []listedPort{},
 	}
 	for _, p := range info.Ports {
-		port := listedPort{Number: p.Number, RateGbps: p.RateGbps, GIDIndex: p.GIDIndex}
+		port := listedPort{Number: p.Number, RateGbps: p.RateGbps, GIDIndex: p.GIDIndex, RNR: p.RNR}
 		if p.State != "" {
 			port.State = &p.State
 		}

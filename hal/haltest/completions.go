@@ -58,6 +58,22 @@ func remoteCompletion(s *side) {
 	})
 }
 
+func lazyPuts(s *side) {
+	s.bothKinds(large, func(m memory) {
+		for round, count := range []int{1, 3, 700} {
+			want := pattern(count*9, round)
+			for i := range count {
+				s.post(hal.Descriptor{Op: hal.OpPut, Flags: hal.SignalRemote | hal.Lazy, Remote: m.theirs, Offset: uint64(i * 9), Data: want[i*9:][:9]})
+			}
+			s.must(s.do(hal.Descriptor{Op: hal.OpPut}).Err)
+			s.waitAll()
+			s.meet()
+			s.expect(bytes.Equal(m.mine.Bytes[:len(want)], want), "%d lazy puts were not in %s after their completions", count, m.name)
+			s.meet()
+		}
+	})
+}
+
 func wrongDescriptors(s *side) {
 	s.bothKinds(64, func(m memory) {
 		ones := bytes.Repeat([]byte{1}, s.limits.MaxSend+1)

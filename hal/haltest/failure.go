@@ -121,6 +121,9 @@ func deadPeer(s *side) {
 		return
 	}
 	s.connectSelf(1, 2)
+	for _, m := range kinds {
+		s.must(s.do(hal.Descriptor{Op: hal.OpGet, Remote: m.theirs, Data: make([]byte, 1)}).Err) // a first use may need the peer
+	}
 	s.meet()
 	s.peer.Stop()
 	for _, m := range kinds {
@@ -153,6 +156,7 @@ func cancelWhileStopped(s *side) {
 	if s.meet(); s.id == 1 {
 		return
 	}
+	s.must(s.do(hal.Descriptor{Op: hal.OpGet, Remote: m.theirs, Data: make([]byte, 1)}).Err) // a first use may need the peer
 	s.peer.Stop()
 	defer s.peer.Continue()
 	got, source := make([]byte, large), pattern(large, 1)

@@ -31,6 +31,7 @@ var rules = []rule{
 	{name: "each level completes exactly once", test: completesOnce},
 	{name: "local completion frees the source", test: localCompletion},
 	{name: "remote completion means visible", test: remoteCompletion},
+	{name: "lazy puts complete with the next that is not", test: lazyPuts},
 	{name: "a wrong descriptor fails and changes nothing", test: wrongDescriptors},
 	{name: "the target checks the range", test: targetChecksRange},
 	{name: "an event rises after its data", test: eventFollowsData},
@@ -52,7 +53,24 @@ var rules = []rule{
 }
 
 // Run tests the driver's first usable device.
+//
+// To test between two hosts, run the test on both at once. Set DOORBELL_TEST_HOSTS
+// to their addresses, with a comma between, and DOORBELL_TEST_HOST to 0 on the
+// first and 1 on the second.
 func Run(t *testing.T, driver hal.Driver, options hal.Options) {
+	if hosts, here := testproc.Hosts(); len(hosts) == 2 && !driver.Info().HostOnly {
+		for _, r := range rules {
+			if !r.apart {
+				t.Run("two hosts/"+r.name, func(t *testing.T) {
+					testproc.CheckLeaks(t)
+					wire := testproc.Meet(t)
+					defer wire.Close()
+					(&side{t: t, rule: r.name, id: here, wire: wire, alone: true}).run(r.test, driver, options)
+				})
+			}
+		}
+		return
+	}
 	t.Run("one process", func(t *testing.T) {
 		for _, r := range rules {
 			if !r.apart {
@@ -64,7 +82,7 @@ func Run(t *testing.T, driver hal.Driver, options hal.Options) {
 		for _, r := range rules {
 			t.Run(r.name, func(t *testing.T) {
 				testproc.CheckLeaks(t)
-				s := &side{t: t, rule: r.name}
+				s := &side{t: t, rule: r.name, alone: true}
 				if testproc.Role() != "" {
 					s.id, s.wire = 1, testproc.Parent()
 				} else {

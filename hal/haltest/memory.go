@@ -81,7 +81,7 @@ func mapping(s *side) {
 }
 
 func atomics(s *side) {
-	s.bothKinds(16, func(m memory) {
+	for _, m := range []memory{s.expose(true, 16, hal.ReadWrite), s.expose(false, 16, hal.ReadWrite), s.expose(true, 16, hal.DeviceAtomics)} {
 		for _, step := range []struct {
 			op                    hal.Op
 			operand, compare, old uint64
@@ -110,7 +110,7 @@ func atomics(s *side) {
 				seen[c.Value>>32] = true
 			}
 			s.expect(len(seen) == adds, "%d fetch-adds on %s returned %d different values", adds, m.name, len(seen))
-		} else if s.device.Info().Native&hal.CapCoherent != 0 {
+		} else if m.mine.Access == hal.ReadWrite {
 			for ; local < 1<<24 && word.Load()>>32 < adds; local++ {
 				word.Add(1)
 			}
@@ -119,7 +119,7 @@ func atomics(s *side) {
 		s.expect(s.id == 0 || word.Load() == adds<<32|local, "the sum in %s is %#x, not %#x", m.name, word.Load(), adds<<32|local)
 		second := (*atomic.Uint64)(unsafe.Pointer(&m.mine.Bytes[8])).Load()
 		s.expect(second == 0x0102030405060707, "the CPU reads the word in %s as %#x", m.name, second)
-	})
+	}
 }
 
 // staleKey allows a device to end the connection at the first stale key, as RC does.

@@ -3,8 +3,10 @@ package haltest
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
 	"math/rand/v2"
 	"net"
 	"runtime"
@@ -27,11 +29,12 @@ var patience = testproc.Deadline
 
 // side is one end of a test. It keeps account of every completion.
 type side struct {
-	t    *testing.T
-	rule string
-	id   int
-	wire net.Conn          // to the other side, apart from the device
-	peer *testproc.Process // on side 0, if side 1 is another process
+	t     *testing.T
+	rule  string
+	id    int
+	alone bool              // it runs on the test's own goroutine
+	wire  net.Conn          // to the other side, apart from the device
+	peer  *testproc.Process // on side 0, if side 1 is another process
 
 	device hal.Device
 	limits hal.Limits
@@ -93,7 +96,7 @@ func (s *side) report(err error) {
 func (s *side) must(err error) {
 	s.t.Helper()
 	if err != nil {
-		if s.report(err); s.peer != nil || testproc.Role() != "" && s.id == 1 {
+		if s.report(err); s.alone {
 			s.t.FailNow()
 		}
 		runtime.Goexit()
@@ -110,15 +113,19 @@ func (s *side) expect(ok bool, format string, args ...any) {
 // Swap implements hal.Handshake.
 func (s *side) Swap(_ context.Context, mine []byte) ([]byte, error) {
 	_ = s.wire.SetDeadline(time.Now().Add(patience))
-	theirs := make([]byte, hal.MaxSwap+1)
-	if _, err := s.wire.Write(append([]byte{0}, mine...)); err != nil {
-		return nil, fmt.Errorf("the other side has stopped: %w", err)
+	var size uint32
+	_, err := s.wire.Write(append(binary.BigEndian.AppendUint32(nil, uint32(len(mine))), mine...))
+	if err == nil {
+		err = binary.Read(s.wire, binary.BigEndian, &size)
 	}
-	n, err := s.wire.Read(theirs)
+	theirs := make([]byte, min(size, hal.MaxSwap))
+	if err == nil {
+		_, err = io.ReadFull(s.wire, theirs)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("the other side has stopped: %w", err)
 	}
-	return theirs[1:n], nil
+	return theirs, nil
 }
 
 func (s *side) swap(mine []byte) []byte {

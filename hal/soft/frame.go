@@ -8,7 +8,7 @@ import (
 	"github.com/doorbell/doorbell/hal"
 )
 
-// A frame is one send of the wire. Its immediate value holds the kind in bits 0
+// A frame is what two ports say to each other. Its immediate value holds the kind in bits 0
 // to 7, flags or a status in bits 8 to 15, and an acknowledgement's count above.
 // Its bytes are the kind's little-endian 64-bit arguments, then any payload.
 //
@@ -22,13 +22,20 @@ const (
 	kindFetchAdd                // region, offset, operand
 	kindCompareSwap             // region, offset, operand, compare
 	kindAbort                   // ends a cancelled request, or takes its place
+	kindLease                   // region
+	kindMessage                 // the immediate value; payload
 	kindAck                     // ends count requests with one status
 	kindValue                   // the former word; ends an atomic
 	kindData                    // payload; ends a get once it has all its bytes
+	kindCredit                  // bytes of messages that the owner has taken
+	kindRecall                  // region
+	kindReturn                  // region
+	kindGoodbye                 // the port has closed or disconnected
 	kinds
 )
 
-var argCount = [kinds]int{kindPut: 4, kindGet: 3, kindFetchAdd: 3, kindCompareSwap: 4, kindValue: 1}
+var argCount = [kinds]int{kindPut: 4, kindGet: 3, kindFetchAdd: 3, kindCompareSwap: 4, kindValue: 1,
+	kindLease: 1, kindMessage: 1, kindCredit: 1, kindRecall: 1, kindReturn: 1}
 
 const (
 	maxArgs = 4
@@ -37,10 +44,12 @@ const (
 	Overhead = 8 * maxArgs
 )
 
-// Flags of a put.
+// Flags of a put, and of a message.
 const (
-	flagRaise    = 1 << iota // raise the event after the last byte
-	flagNoRegion             // there is nothing to write
+	flagRaise       = 1 << iota // raise the event after the last byte
+	flagNoRegion                // there is nothing to write
+	flagLazy                    // the answer can wait for the next one
+	flagAcknowledge             // the message is a request too
 )
 
 type frame struct {
@@ -48,17 +57,17 @@ type frame struct {
 	flags   uint8
 	count   uint16
 	args    [maxArgs]uint64
+	header  []byte // a message's, before its payload
 	payload []byte
 }
 
-// encode fills in the send for f, with scratch as its header.
-func (f *frame) encode(d *hal.Descriptor, scratch *[Overhead]byte) {
+// encode returns the immediate value, and the bytes that go before the payload.
+func (f *frame) encode(scratch *[Overhead + hal.MaxHeader]byte) (imm uint32, header []byte) {
 	n := argCount[f.kind]
 	for i, arg := range f.args[:n] {
 		binary.LittleEndian.PutUint64(scratch[8*i:], arg)
 	}
-	d.Imm = uint32(f.kind) | uint32(f.flags)<<8 | uint32(f.count)<<16
-	d.Header, d.Data = scratch[:8*n], f.payload
+	return uint32(f.kind) | uint32(f.flags)<<8 | uint32(f.count)<<16, append(scratch[:8*n], f.header...)
 }
 
 func (f *frame) decode(imm uint32, data []byte) error {

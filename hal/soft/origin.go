@@ -31,8 +31,8 @@ func (p *Port) request(c *conn, d *hal.Descriptor) bool {
 	f := &r.frame
 	if d.Remote == nil {
 		f.flags = flagNoRegion
-	} else if id, ok := d.Remote.Handle.(regionID); ok {
-		f.args[0], f.args[1] = uint64(id), d.Offset
+	} else if region, ok := d.Remote.Handle.(*imported); ok {
+		f.args[0], f.args[1] = uint64(region.id), d.Offset
 	} else {
 		p.cq.Reject(d, fmt.Errorf("%w: the region was imported by another backend", hal.ErrKey))
 		return true
@@ -42,6 +42,10 @@ func (p *Port) request(c *conn, d *hal.Descriptor) bool {
 		f.kind, f.args[3] = kindPut, uint64(d.Imm)
 		if d.Flags&hal.RaiseEvent != 0 {
 			f.flags |= flagRaise
+		}
+		// Where puts are native, the one that would end the wait does not come this way.
+		if d.Flags&hal.Lazy != 0 && c.caps&hal.CapPut == 0 {
+			f.flags |= flagLazy
 		}
 	case hal.OpGet:
 		f.kind, f.args[2], r.left = kindGet, uint64(len(d.Data)), len(d.Data)
@@ -54,8 +58,8 @@ func (p *Port) request(c *conn, d *hal.Descriptor) bool {
 	switch {
 	case c.sent == c.requests.Len() && p.sendRequest(c, &r):
 		c.sent++
-	case d.Op == hal.OpPut && len(d.Data) <= p.limits.Inline && c.requests.Len() > 0:
-		return false // it cannot be copied now; an answer will bring room
+	case d.Op == hal.OpPut && len(d.Data) <= p.limits.Inline && (c.requests.Len() > 0 || p.device != nil):
+		return false // it cannot be copied now
 	case d.Op == hal.OpPut && len(d.Data) <= p.limits.Inline:
 		c.spare = append(c.spare[:0], d.Data...)
 		r.data = c.spare
@@ -64,6 +68,7 @@ func (p *Port) request(c *conn, d *hal.Descriptor) bool {
 		p.schedule(c)
 	}
 	c.requests.Push(r)
+	c.unconfirmed = true
 	return true
 }
 
@@ -136,23 +141,21 @@ func (r *request) atomic() bool {
 
 func (p *Port) finish(c *conn, value uint64, err error) {
 	r := c.requests.Pop()
-	c.sent--
+	if c.sent--; r.frame.kind == kindLease {
+		c.leaseAnswered(regionID(r.frame.args[0]), err == nil)
+	}
 	p.cq.Finish(&r.ticket, value, err)
 }
 
-// Cancel implements hal.Port. Only this process touches the caller's memory, so
-// it comes back at once; the request keeps its place, to absorb its answer.
-func (p *Port) Cancel(id hal.Conn, cookie uint64) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	c := p.conns[id]
-	for i := 0; c != nil && i < c.requests.Len(); i++ {
+// cancelRequests gives memory back at once, since only this process touches it.
+// A request keeps its place, to absorb its answer.
+func (p *Port) cancelRequests(c *conn, cookie uint64) {
+	for i := range c.requests.Len() {
 		r := c.requests.At(i)
 		if r.ticket.Cookie != cookie || r.ticket.Owed == 0 {
 			continue
 		}
 		p.cq.Finish(&r.ticket, 0, hal.ErrCanceled)
-		p.touch()
 		r.data = nil
 		if i >= c.sent {
 			r.frame, r.left = frame{kind: kindAbort}, 0

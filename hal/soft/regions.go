@@ -23,6 +23,8 @@ type Regions struct {
 	// mu is held for reading during each access, so that Deregister waits it out.
 	mu   sync.RWMutex
 	byID map[regionID]*hal.Region
+
+	grants grants
 }
 
 // regionID is random, so that an old key matches nothing in a restarted process.
@@ -52,11 +54,13 @@ func (t *Regions) Register(buf []byte, access hal.Access) (*hal.Region, error) {
 // Deregister withdraws a region that Register returned.
 func (t *Regions) Deregister(r *hal.Region) error {
 	t.mu.Lock()
-	defer t.mu.Unlock()
 	if len(r.Key) < keySize || t.byID[idOf(r.Key)] != r {
+		t.mu.Unlock()
 		return fmt.Errorf("region: %w", hal.ErrClosed)
 	}
 	delete(t.byID, idOf(r.Key))
+	t.mu.Unlock()
+	t.recall(idOf(r.Key))
 	return nil
 }
 
@@ -77,7 +81,7 @@ func Import(key []byte) (*hal.Remote, error) {
 	if err := hal.CheckRegion(int(size), access); err != nil {
 		return nil, fmt.Errorf("%w: it names %v", hal.ErrKey, err)
 	}
-	return &hal.Remote{Size: size, Access: access, Handle: idOf(key)}, nil
+	return &hal.Remote{Size: size, Access: access, Handle: &imported{id: idOf(key)}}, nil
 }
 
 func idOf(key []byte) regionID { return regionID(binary.LittleEndian.Uint64(key[2:])) }

@@ -11,6 +11,7 @@ import (
 type target struct {
 	answers fifo.Queue[answer]
 	owed    int    // the requests that answers stands for
+	due     bool   // they should not wait
 	put     status // of the put whose frames are arriving
 }
 
@@ -45,6 +46,8 @@ func (p *Port) requested(c *conn, f *frame) error {
 		if a.status == statusOK && f.flags&flagRaise != 0 && !p.cq.Raise(uint32(f.args[3])) {
 			a.status = statusFull
 		}
+	case kindLease:
+		a.status = p.grantLease(c, id)
 	case kindGet:
 		a.kind, a.region, a.offset, a.left = kindData, id, offset, f.args[2]
 	case kindFetchAdd:
@@ -56,13 +59,17 @@ func (p *Port) requested(c *conn, f *frame) error {
 		a.kind = kindValue
 	}
 	c.put = statusOK
-	return p.answer(c, a)
+	return p.answer(c, a, f.kind == kindPut && f.flags&flagLazy != 0)
 }
 
 // answer queues a, merged with the one before it if both just acknowledge.
-func (p *Port) answer(c *conn, a answer) error {
+func (p *Port) answer(c *conn, a answer, lazy bool) error {
 	if c.owed++; c.owed > maxRequests {
 		return fmt.Errorf("%w: more than %d requests at once", hal.ErrProtocol, maxRequests)
+	}
+	if !lazy || c.owed >= maxRequests/2 {
+		c.due = true
+		p.schedule(c)
 	}
 	if n := c.answers.Len(); n > 0 && a.kind == kindAck {
 		if last := c.answers.At(n - 1); last.kind == kindAck && last.status == a.status {
@@ -71,16 +78,16 @@ func (p *Port) answer(c *conn, a answer) error {
 		}
 	}
 	c.answers.Push(a)
-	p.schedule(c)
 	return nil
 }
 
 // sendAnswers sends waiting answers, and reports whether any frame left.
 func (p *Port) sendAnswers(c *conn) (worked bool) {
-	for c.answers.Len() > 0 && p.sendAnswer(c, c.answers.At(0)) {
+	for c.due && p.sendAnswer(c, c.answers.At(0)) {
 		worked = true
 		if c.answers.At(0).left == 0 {
 			c.owed -= int(c.answers.Pop().count)
+			c.due = c.answers.Len() > 0
 		}
 	}
 	return worked

@@ -47,6 +47,13 @@ func loopbackOnly(host string) bool {
 	return err == nil && ip.IsLoopback() || strings.EqualFold(host, "localhost")
 }
 
+func resolve(host string) net.IP {
+	if address, err := net.ResolveIPAddr("ip", host); err == nil {
+		return address.IP
+	}
+	return net.IPv4zero
+}
+
 func (m *Mesh) master() string { return net.JoinHostPort(m.MasterHost, m.MasterPort) }
 
 // host is rank 0's side.
@@ -54,6 +61,12 @@ func (m *Mesh) host(ctx context.Context) error {
 	address := ":" + m.MasterPort
 	if loopbackOnly(m.MasterHost) {
 		address = m.master()
+	} else if m.Interface != nil {
+		ip, err := m.interfaceAddress(resolve(m.MasterHost))
+		if err != nil {
+			return err
+		}
+		address = net.JoinHostPort(ip.String(), m.MasterPort)
 	}
 	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
 	if err != nil {
@@ -143,19 +156,10 @@ func (m *Mesh) attend(ctx context.Context) error {
 	m.peer(0).conns = []net.Conn{c}
 	defer context.AfterFunc(ctx, func() { _ = c.Close() })()
 
-	// Peers reach this rank at the address by which it reaches rank 0. If that is
-	// loopback but the job spans hosts, they use the master's name.
-	local := c.LocalAddr().(*net.TCPAddr)
-	bind := &net.TCPAddr{IP: local.IP, Zone: local.Zone}
-	if local.IP.IsLoopback() && !loopbackOnly(m.MasterHost) {
-		bind = new(net.TCPAddr)
-	}
-	listener, err := net.ListenTCP("tcp", bind)
+	bind, err := m.listenForPeers(c.LocalAddr().(*net.TCPAddr))
 	if err != nil {
 		return err
 	}
-	m.listener = listener
-	bind.Port = listener.Addr().(*net.TCPAddr).Port
 	if _, err = c.Write(appendFrame(nil, frameEntry, append(append([]byte(bind.String()), 0), m.Card...))); err == nil {
 		err = m.readTable(c)
 	}
@@ -166,6 +170,42 @@ func (m *Mesh) attend(ctx context.Context) error {
 		return fmt.Errorf("waiting at %s for the other ranks: %w", m.master(), err)
 	}
 	return nil
+}
+
+// listenForPeers listens at the address by which this rank reaches rank 0. If that
+// is loopback but the job spans hosts, peers use the master's name instead.
+func (m *Mesh) listenForPeers(local *net.TCPAddr) (bind *net.TCPAddr, err error) {
+	bind = &net.TCPAddr{IP: local.IP, Zone: local.Zone}
+	if m.Interface != nil {
+		if bind.IP, err = m.interfaceAddress(local.IP); err != nil {
+			return nil, err
+		}
+	} else if local.IP.IsLoopback() && !loopbackOnly(m.MasterHost) {
+		bind = new(net.TCPAddr)
+	}
+	for bind.Port = m.Ports[0]; bind.Port <= m.Ports[1]; bind.Port++ {
+		var listener *net.TCPListener
+		if listener, err = net.ListenTCP("tcp", bind); err == nil {
+			m.listener, bind.Port = listener, listener.Addr().(*net.TCPAddr).Port
+			return bind, nil
+		}
+	}
+	return nil, fmt.Errorf("no port from %d to %d is free to listen on: %w", m.Ports[0], m.Ports[1], err)
+}
+
+// interfaceAddress returns an address of the chosen interface, of the same family as like if it has one.
+func (m *Mesh) interfaceAddress(like net.IP) (best net.IP, err error) {
+	addresses, err := m.Interface.Addrs()
+	for _, a := range addresses {
+		ip := a.(*net.IPNet).IP
+		if !ip.IsLinkLocalUnicast() && (best == nil || ip.Equal(like) || (best.To4() == nil) != (like.To4() == nil)) {
+			best = ip
+		}
+	}
+	if best == nil {
+		return nil, errors.Join(fmt.Errorf("%w: interface %s has no address", hal.ErrInvalid, m.Interface.Name), err)
+	}
+	return best, nil
 }
 
 // reachMaster keeps trying, since ranks start in any order.

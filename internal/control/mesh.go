@@ -30,8 +30,10 @@ type Config struct {
 	Rank, Size             int
 	MasterHost, MasterPort string
 	Token                  string
-	Card                   []byte        // what the other ranks learn of this one; under 60 KiB
-	Timeout                time.Duration // a peer that is silent this long is dead
+	Card                   []byte         // what the other ranks learn of this one; under 60 KiB
+	Timeout                time.Duration  // a peer that is silent this long is dead
+	Interface              *net.Interface // to listen on; nil for the one that reaches rank 0
+	Ports                  [2]int         // the first and last to listen on; zero for any
 	Log                    *slog.Logger
 }
 

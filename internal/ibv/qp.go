@@ -43,8 +43,8 @@ type Path struct {
 	Timeout int
 }
 
-// Retries is the most that the field allows.
-const Retries = 7
+// Retries is one short of what the field allows, which soft-RoCE takes to mean for ever.
+const Retries = 6
 
 const (
 	rnrTimer   = 5 // 60 µs; 0 would mean 655 ms

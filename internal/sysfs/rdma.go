@@ -4,12 +4,15 @@ package sysfs
 
 import (
 	"cmp"
+	"math/big"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/doorbell/doorbell/hal"
 )
@@ -18,6 +21,8 @@ import (
 type RDMADevice struct {
 	Name  string
 	EFA   bool
+	IWARP bool
+	Near  bool // some of its CPUs are this process's
 	Ports []RDMAPort
 }
 
@@ -27,7 +32,8 @@ type RDMAPort struct {
 	State     string // in lower case
 	LinkLayer string // "InfiniBand" or "Ethernet"
 	RateGbps  *float64
-	GIDs      []GID // the entries in use
+	RNR       *uint64 // how often a message found no receive buffer, at either end
+	GIDs      []GID   // the entries in use
 }
 
 // GID is an entry of a port's address table.
@@ -46,6 +52,7 @@ func RDMADevices(root string) (devices []RDMADevice) {
 		// Amazon's vendor id, and the ids of its EFA generations.
 		d := RDMADevice{Name: e.Name(), EFA: strings.HasPrefix(read(dir, "device/modalias"), "pci:v00001D0Fd0000EFA") ||
 			read(dir, "device/vendor") == "0x1d0f" && strings.HasPrefix(read(dir, "device/device"), "0xefa")}
+		d.IWARP, d.Near = strings.HasSuffix(read(dir, "node_type"), "RNIC") && !d.EFA, near(read(dir, "device/local_cpus"))
 		for _, n := range numbered(filepath.Join(dir, "ports")) {
 			d.Ports = append(d.Ports, readPort(filepath.Join(dir, "ports", strconv.Itoa(n)), n))
 		}
@@ -60,6 +67,13 @@ func readPort(dir string, number int) RDMAPort {
 	rate, _, _ := strings.Cut(read(dir, "rate"), " ") // as in "400 Gb/sec (4X NDR)"
 	if gbps, err := strconv.ParseFloat(rate, 64); err == nil && gbps >= 0 && gbps < 1e9 {
 		p.RateGbps = &gbps
+	}
+	// The names that rxe and mlx5 give it.
+	for _, name := range []string{"send_rnr_err", "rcvd_rnr_err", "out_of_buffer", "rnr_nak_retry_err"} {
+		if n, err := strconv.ParseUint(read(dir, "hw_counters/"+name), 10, 64); err == nil {
+			p.RNR = cmp.Or(p.RNR, new(uint64))
+			*p.RNR += n
+		}
 	}
 	for _, i := range numbered(filepath.Join(dir, "gids")) {
 		name := strconv.Itoa(i)
@@ -107,13 +121,28 @@ func (d RDMADevice) Backend() string {
 func (d RDMADevice) Info() hal.DeviceInfo {
 	info := hal.DeviceInfo{Name: d.Name}
 	for _, p := range d.Ports {
-		port := hal.PortInfo{Number: p.Number, State: p.State, RateGbps: p.RateGbps}
+		port := hal.PortInfo{Number: p.Number, State: p.State, RateGbps: p.RateGbps, RNR: p.RNR}
 		if gid, ok := p.BestGID(); ok {
 			port.GIDIndex = &gid.Index
 		}
 		info.Ports = append(info.Ports, port)
 	}
 	return info
+}
+
+// near takes a mask of CPUs: groups of hexadecimal digits, the highest first.
+func near(mask string) bool {
+	var allowed unix.CPUSet
+	cpus, ok := new(big.Int).SetString(strings.ReplaceAll(mask, ",", ""), 16)
+	if !ok || unix.SchedGetaffinity(0, &allowed) != nil {
+		return false
+	}
+	for cpu := range cpus.BitLen() {
+		if cpus.Bit(cpu) != 0 && allowed.IsSet(cpu) {
+			return true
+		}
+	}
+	return false
 }
 
 func read(dir, name string) string {

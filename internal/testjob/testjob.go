@@ -17,6 +17,7 @@ import (
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/dma"
 	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/either"
 	"github.com/doorbell/doorbell/internal/launch"
 	"github.com/doorbell/doorbell/internal/testproc"
@@ -43,14 +44,21 @@ func Master(t testing.TB) string {
 }
 
 // Run runs body as n ranks in this process, which share nothing but the process.
+// Where the test runs on several hosts at once, the ranks are dealt out among them.
 func Run(t *testing.T, n int, body func(*Rank), options ...doorbell.Option) {
 	t.Helper()
 	testproc.CheckLeaks(t)
+	hosts, here := testproc.Hosts()
 	master := Master(t)
+	if n == 1 || len(hosts) == 0 {
+		hosts, here = []string{""}, 0
+	} else {
+		master = testproc.Rendezvous(t)
+	}
 	ctx, abort := context.WithTimeout(context.Background(), testproc.Deadline)
 	defer abort()
 	var all sync.WaitGroup
-	for rank := range n {
+	for rank := here; rank < n; rank += len(hosts) {
 		all.Go(func() {
 			if !(&Rank{Ctx: ctx}).run(t, body, append([]doorbell.Option{doorbell.WithRank(rank, n, master)}, options...)) {
 				abort()
@@ -171,12 +179,12 @@ func (r *Rank) At(rank int) events.Endpoint {
 }
 
 // The kinds of memory that Expose makes.
-var Kinds = []string{"window", "allocated", "registered"}
+var Kinds = []string{"window", "allocated", "registered", "window with device atomics"}
 
 // Expose gives every rank size bytes of that kind. It returns this rank's, and a way to each rank's.
 func (r *Rank) Expose(kind string, size int) (mine []byte, all []*dma.Remote) {
-	if kind == "window" {
-		win := Must(r.NewWindow(r.Ctx, size))
+	if access, ok := map[string]hal.Access{Kinds[0]: hal.ReadWrite, Kinds[3]: hal.DeviceAtomics}[kind]; ok {
+		win := Must(r.NewWindowWith(r.Ctx, size, access))
 		for rank := range r.Size() {
 			all = append(all, win.At(rank))
 		}

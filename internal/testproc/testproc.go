@@ -39,7 +39,7 @@ var Parent = sync.OnceValue(func() net.Conn {
 
 // Process is a child that runs the same test.
 type Process struct {
-	Conn net.Conn // keeps the bounds of messages
+	Conn net.Conn
 
 	t      testing.TB
 	cmd    *exec.Cmd
@@ -48,9 +48,9 @@ type Process struct {
 	killed bool
 }
 
-// Pair returns the two ends of a socket that keeps the bounds of messages.
+// Pair returns the two ends of a socket.
 func Pair(t testing.TB) (net.Conn, *os.File) {
-	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -1,0 +1,138 @@
+//go:build cgo
+
+package verbs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"time"
+
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/fifo"
+	"github.com/doorbell/doorbell/internal/ibv"
+	"github.com/doorbell/doorbell/internal/rcwire"
+)
+
+// sendDepth is the size of a send queue, if the device allows.
+const sendDepth = 128
+
+// conn is one queue pair.
+type conn struct {
+	id     hal.Conn
+	qp     *ibv.QP
+	peer   rcwire.Address
+	depth  int
+	broken bool
+
+	works     fifo.Queue[work] // the send queue; a completion ends all up to its own
+	oldest    uint32           // the number of the first of them
+	quiet     int              // works since one was signalled
+	unflushed fifo.Queue[hal.Ticket]
+}
+
+func (p *wirePort) conn(id hal.Conn) *conn {
+	if int(id) < len(p.conns) {
+		return p.conns[id]
+	}
+	return nil
+}
+
+func (p *wirePort) Connect(ctx context.Context, id hal.Conn, h hal.Handshake) error {
+	c, mine, err := p.create(id)
+	if err != nil {
+		return fmt.Errorf("%s: %w", p.device.info.Name, err)
+	}
+	encoded, err := h.Swap(ctx, mine.Encode())
+	if err == nil {
+		err = p.attach(c, mine, encoded)
+	}
+	if err == nil {
+		_, err = h.Swap(ctx, nil) // nothing is sent until both ends can receive
+	}
+	if err != nil {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		return errors.Join(err, p.destroy(c))
+	}
+	return nil
+}
+
+func (p *wirePort) create(id hal.Conn) (*conn, rcwire.Address, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	d := p.device
+	c := &conn{id: id, depth: min(sendDepth, d.context.Attr.MaxSends)}
+	link, err := d.context.Port(d.path.Port) // the MTU follows the interface's
+	if err == nil {
+		err = p.setUp()
+	}
+	if err == nil {
+		// A queue pair that fails completes every request, so there is room for all.
+		err = p.queues.Reserve(len(p.buffers)/rcwire.FrameSize + (len(p.byQP)+1)*c.depth)
+	}
+	if err == nil {
+		c.qp, err = p.queues.NewQP(c.depth, d.info.Limits.Inline)
+	}
+	if err != nil {
+		return nil, rcwire.Address{}, err
+	}
+	p.byQP[c.qp.Number] = c
+	// A random first number keeps out late packets for an earlier user of this queue pair's number.
+	return c, rcwire.Address{
+		QP: c.qp.Number, PSN: rand.Uint32N(1 << 24), GID: d.gid, LID: link.LID, MTU: uint16(link.MTU), ReadsIn: uint8(d.path.ReadsIn),
+		NeedsGRH: link.Ethernet || link.NeedsGRH, FlushAddr: ibv.Address(p.memory), FlushKey: p.public.RKey,
+	}, nil
+}
+
+func (p *wirePort) attach(c *conn, mine rcwire.Address, encoded []byte) error {
+	peer, err := rcwire.DecodeAddress(encoded)
+	if err != nil {
+		return err
+	}
+	d := p.device
+	path := d.path
+	path.Global, path.GID, path.LID = mine.NeedsGRH || peer.NeedsGRH, peer.GID, peer.LID
+	path.QP, path.SendPSN, path.ReceivePSN = peer.QP, mine.PSN, peer.PSN
+	path.MTU, path.ReadsOut = int(min(mine.MTU, peer.MTU)), min(d.context.Attr.MaxReadsOut, int(peer.ReadsIn))
+	// On Ethernet this may wait for a neighbour's answer, so it does not hold the lock.
+	if err := c.qp.Connect(path); err != nil {
+		return fmt.Errorf("%s, from GID %d to %v: %w", d.info.Name, path.GIDIndex, netip.AddrFrom16(peer.GID).Unmap(), err)
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.conns = append(p.conns, make([]*conn, max(0, int(c.id)+1-len(p.conns)))...)
+	c.peer, p.conns[c.id] = peer, c
+	return nil
+}
+
+func (p *wirePort) Disconnect(id hal.Conn) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if c := p.conn(id); c != nil {
+		_ = p.destroy(c) // it fails only if the device has gone
+	}
+}
+
+// destroy first lets the queue pair flush. Some providers otherwise drop its
+// completions, and with them buffers of the shared receive queue.
+func (p *wirePort) destroy(c *conn) error {
+	if c.broken = true; p.conn(c.id) == c {
+		if c.qp.Halt() == nil {
+			p.add(c, &ibv.Request{Opcode: ibv.Write, Flags: ibv.Signaled}, work{})
+			p.queues.Post(func(uint64, error) { c.works = fifo.Queue[work]{} })
+		}
+		for start := time.Now(); c.works.Len() > 0 && time.Since(start) < hal.CancelTimeout; {
+			p.reap()
+		}
+		p.conns[c.id] = nil
+	}
+	err := c.qp.Destroy()
+	p.retire(c, c.works.Len())
+	delete(p.byQP, c.qp.Number)
+	p.cq.Forget(c.id)
+	p.bell.Ring() // for what reap has found
+	return err
+}

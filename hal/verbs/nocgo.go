@@ -1,0 +1,17 @@
+//go:build !cgo
+
+package verbs
+
+import (
+	"fmt"
+
+	"github.com/doorbell/doorbell/hal"
+)
+
+const needsCgo = "this program was built without cgo, which rdma-core needs"
+
+func try(c *candidate) { c.reject("build it with CGO_ENABLED=1", needsCgo) }
+
+func open(candidate, options) (hal.Device, error) {
+	return nil, fmt.Errorf("%w: %s", hal.ErrUnusable, needsCgo)
+}

@@ -1,0 +1,144 @@
+// Package verbs is the backend for InfiniBand and RoCE NICs, and the kernel's
+// soft-RoCE: reliable connections through rdma-core, which it loads at run time.
+// Importing it registers it. Without cgo it lists devices, and says that it needs cgo.
+package verbs
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/rcwire"
+	"github.com/doorbell/doorbell/internal/sysfs"
+)
+
+func init() { hal.Register(driver{root: "/sys"}) }
+
+type driver struct{ root string }
+
+func (driver) Info() hal.DriverInfo {
+	info := hal.DriverInfo{Name: "verbs", Priority: 60}
+	for _, s := range settings {
+		info.Options = append(info.Options, s.Option)
+	}
+	return info
+}
+
+// candidate is a device, with the port and the address that it would use.
+type candidate struct {
+	info hal.DeviceInfo
+	port sysfs.RDMAPort
+	gid  sysfs.GID
+	near bool
+}
+
+func (c *candidate) reject(advice, format string, args ...any) {
+	c.info.Unusable, c.info.Advice = fmt.Sprintf(format, args...), advice
+}
+
+// choose picks the first active port and its best GID, unless the options name others.
+func choose(d sysfs.RDMADevice, o options) candidate {
+	c := candidate{info: d.Info(), near: d.Near}
+	ports := slices.DeleteFunc(slices.Clone(d.Ports), func(p sysfs.RDMAPort) bool { return o[port] != unset && p.Number != o[port] })
+	active := slices.IndexFunc(ports, func(p sysfs.RDMAPort) bool { return p.State == "active" })
+	switch {
+	case d.IWARP:
+		c.reject("", "it speaks iWARP, and not InfiniBand or RoCE")
+		return c
+	case len(ports) == 0:
+		c.reject("unset "+hal.Variable(settings[port].Name), "it has no port %d", max(1, o[port]))
+		return c
+	case active < 0:
+		c.reject("check its cable, its interface, and on InfiniBand the subnet manager", "port %d is %s", ports[0].Number, cmp.Or(ports[0].State, "in an unknown state"))
+		return c
+	}
+	c.port = ports[active]
+	gid, found := c.port.BestGID()
+	if o[gidIndex] != unset {
+		i := slices.IndexFunc(c.port.GIDs, func(g sysfs.GID) bool { return g.Index == o[gidIndex] })
+		if i < 0 {
+			c.reject("unset "+hal.Variable(settings[gidIndex].Name), "port %d has no GID at index %d", c.port.Number, o[gidIndex])
+			return c
+		}
+		gid = c.port.GIDs[i]
+	} else if !found {
+		c.reject("give its interface an IP address", "port %d has no GID", c.port.Number)
+		return c
+	}
+	c.gid, c.info.Wire = gid, rcwire.RoCE(gid.Address, gid.RoCEv2)
+	if c.port.LinkLayer == "InfiniBand" {
+		c.info.Wire = rcwire.InfiniBand(gid.Address)
+	}
+	for i := range c.info.Ports {
+		if c.info.Ports[i].Number == c.port.Number {
+			c.info.Ports[i].GIDIndex = &c.gid.Index
+		}
+	}
+	return c
+}
+
+// order puts the devices near this process first, and then the faster.
+func order(a, b candidate) int {
+	score := func(c candidate) (s float64) {
+		if c.port.RateGbps != nil {
+			s = *c.port.RateGbps
+		}
+		if c.near {
+			s += 1e9
+		}
+		return s
+	}
+	return cmp.Compare(score(b), score(a))
+}
+
+func (d driver) Probe(given hal.Options) (infos []hal.DeviceInfo, err error) {
+	o, err := parseOptions(given)
+	if err != nil {
+		return nil, err
+	}
+	var candidates []candidate
+	err = errors.New("this host has no RDMA device")
+	for _, device := range sysfs.RDMADevices(d.root) {
+		if device.EFA {
+			err = errEFA(device.Name)
+			continue
+		}
+		c := choose(device, o)
+		if c.info.Unusable == "" {
+			try(&c)
+		}
+		candidates = append(candidates, c)
+	}
+	if len(candidates) == 0 {
+		return nil, err
+	}
+	for _, c := range slices.SortedStableFunc(slices.Values(candidates), order) {
+		infos = append(infos, c.info)
+	}
+	return infos, nil
+}
+
+func errEFA(name string) error {
+	return fmt.Errorf("%s is an EFA device, which has no reliable connections and needs the efa backend", name)
+}
+
+func (d driver) Open(name string, given hal.Options) (hal.Device, error) {
+	o, err := parseOptions(given)
+	if err != nil {
+		return nil, err
+	}
+	for _, device := range sysfs.RDMADevices(d.root) {
+		switch c := choose(device, o); {
+		case device.Name != name:
+		case device.EFA:
+			return nil, fmt.Errorf("%w: %w", hal.ErrUnusable, errEFA(name))
+		case c.info.Unusable != "":
+			return nil, fmt.Errorf("%w: %s: %s", hal.ErrUnusable, name, c.info.Unusable)
+		default:
+			return open(c, o)
+		}
+	}
+	return nil, fmt.Errorf("%w: there is no RDMA device %q", hal.ErrUnusable, name)
+}
