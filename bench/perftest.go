@@ -14,6 +14,7 @@ const perftestSuite = "perftest"
 
 // verbsCases pairs cases with the programs of perftest that do the same work. Each
 // has the column of its table to read, and what turns that into the case's unit.
+// For latency that is the mean, as doorbell's figure is.
 var verbsCases = map[string]struct {
 	program    string
 	iterations int
@@ -24,9 +25,9 @@ var verbsCases = map[string]struct {
 }{
 	"put-bw/1048576": {"ib_write_bw", 128, 3, 1.0 / 8, "GB/s", 0.9},
 	"get-bw/1048576": {"ib_read_bw", 128, 3, 1.0 / 8, "GB/s", 0.9},
-	"fadd-lat/8":     {"ib_atomic_lat", 5000, 4, 1e3, "ns", 0.9},
-	"event-lat/8":    {"ib_write_lat", 5000, 4, 1e3, "ns", 0.9},
-	"queue-lat/8":    {"ib_send_lat", 5000, 4, 1e3, "ns", 0.9},
+	"fadd-lat/8":     {"ib_atomic_lat", 5000, 5, 1e3, "ns", 0.9},
+	"event-lat/8":    {"ib_write_lat", 5000, 5, 1e3, "ns", 0.9},
+	"queue-lat/8":    {"ib_send_lat", 5000, 5, 1e3, "ns", 0.9},
 	"queue-rate/8":   {"ib_send_bw", 20000, 4, 1, "Mop/s", 4},
 }
 

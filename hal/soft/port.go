@@ -132,9 +132,8 @@ func (p *Port) touch() {
 }
 
 // Poll implements hal.Port.
-func (p *Port) Poll(out []hal.Completion) int {
+func (p *Port) Poll(out []hal.Completion) (n int) {
 	p.mu.Lock()
-	defer p.mu.Unlock()
 	p.armed = false
 	p.polls++
 	if p.cq.Len() == 0 {
@@ -143,14 +142,13 @@ func (p *Port) Poll(out []hal.Completion) int {
 	p.serve()
 	if p.cq.Len() > 0 {
 		p.touch()
-		n := p.cq.Drain(out)
+		n = p.cq.Drain(out)
 		p.handOut(out[:n])
-		return n
-	}
-	if p.idle++; p.idle == coolPolls {
+	} else if p.idle++; p.idle == coolPolls {
 		p.busy.Store(false)
 	}
-	return 0
+	p.mu.Unlock()
+	return n
 }
 
 // Cancel implements hal.Port.

@@ -32,7 +32,7 @@ func (p *Port) step() (received int, worked bool) {
 	if p.closed {
 		return 0, false
 	}
-	worked = p.sendAll()
+	worked = p.sending.Front() != nil && p.sendAll()
 	received = p.wire.Poll(p.batch[:])
 	var faulty []*conn
 	for i := range p.batch[:received] {
@@ -51,7 +51,9 @@ func (p *Port) step() (received int, worked bool) {
 		p.fail(c, c.err) // only now, since it ends the loan of the batch
 	}
 	if received > 0 {
-		p.sendAll()
+		if p.sending.Front() != nil {
+			p.sendAll()
+		}
 		worked = true
 	}
 	if worked {

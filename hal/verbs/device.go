@@ -22,12 +22,13 @@ import (
 type device struct {
 	soft.NoRegions // for Alloc; the other three are below
 
-	info    hal.DeviceInfo
-	options options
-	context *ibv.Context
-	link    ibv.PortAttr
-	path    ibv.Path // this end's part
-	gid     [16]byte
+	info     hal.DeviceInfo
+	options  options
+	context  *ibv.Context
+	link     ibv.PortAttr
+	path     ibv.Path // this end's part
+	gid      [16]byte
+	software bool
 
 	mu       sync.Mutex
 	ports    map[*wirePort]struct{}
@@ -79,7 +80,7 @@ func openBare(c candidate, o options) (d *device, err error) {
 	if err := ibv.Load(); err != nil {
 		return nil, err
 	}
-	d = &device{info: c.info, options: o, gid: c.gid.Address.As16(), ports: make(map[*wirePort]struct{})}
+	d = &device{info: c.info, options: o, software: c.software, gid: c.gid.Address.As16(), ports: make(map[*wirePort]struct{})}
 	if d.context, err = ibv.Open(c.info.Name); err != nil {
 		return nil, err
 	}

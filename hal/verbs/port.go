@@ -13,6 +13,7 @@ import (
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/ibv"
 	"github.com/doorbell/doorbell/internal/rcwire"
+	"github.com/doorbell/doorbell/internal/spin"
 )
 
 // atomicWords is how many atomics a port can have under way.
@@ -101,14 +102,22 @@ func (p *wirePort) buffer(id uint64) []byte {
 }
 func (p *wirePort) word(i int) []byte { return p.words[8*i:][:8] }
 
-func (p *wirePort) Poll(out []hal.Completion) int {
+func (p *wirePort) Poll(out []hal.Completion) (n int) {
 	p.mu.Lock()
-	defer p.mu.Unlock()
 	if p.cq.Len() == 0 {
-		p.spent, p.lent = append(p.spent, p.lent...), p.lent[:0]
+		if len(p.lent) > 0 {
+			p.spent, p.lent = append(p.spent, p.lent...), p.lent[:0]
+		}
 		p.reap()
 	}
-	return p.cq.Drain(out)
+	if p.cq.Len() > 0 {
+		n = p.cq.Drain(out)
+	}
+	p.mu.Unlock()
+	if n == 0 && p.device.software {
+		spin.Yield() // soft-RoCE works in kernel threads, which a spinning poller keeps from their core
+	}
+	return n
 }
 
 // reap posts spent buffers and moves a batch of the device's completions to cq.

@@ -28,10 +28,10 @@ func (driver) Info() hal.DriverInfo {
 
 // candidate is a device, with the port and the address that it would use.
 type candidate struct {
-	info hal.DeviceInfo
-	port sysfs.RDMAPort
-	gid  sysfs.GID
-	near bool
+	info           hal.DeviceInfo
+	port           sysfs.RDMAPort
+	gid            sysfs.GID
+	near, software bool
 }
 
 func (c *candidate) reject(advice, format string, args ...any) {
@@ -40,7 +40,7 @@ func (c *candidate) reject(advice, format string, args ...any) {
 
 // choose picks the first active port and its best GID, unless the options name others.
 func choose(d sysfs.RDMADevice, o options) candidate {
-	c := candidate{info: d.Info(), near: d.Near}
+	c := candidate{info: d.Info(), near: d.Near, software: d.Software}
 	ports := slices.DeleteFunc(slices.Clone(d.Ports), func(p sysfs.RDMAPort) bool { return o[port] != unset && p.Number != o[port] })
 	active := slices.IndexFunc(ports, func(p sysfs.RDMAPort) bool { return p.State == "active" })
 	switch {
@@ -79,11 +79,14 @@ func choose(d sysfs.RDMADevice, o options) candidate {
 	return c
 }
 
-// order puts the devices near this process first, and then the faster.
+// order puts the devices near this process first, then the faster, and soft-RoCE last.
 func order(a, b candidate) int {
 	score := func(c candidate) (s float64) {
 		if c.port.RateGbps != nil {
 			s = *c.port.RateGbps
+		}
+		if c.software {
+			return -1
 		}
 		if c.near {
 			s += 1e9

@@ -136,12 +136,14 @@ func (q *Queues) Room() int { return Batch - q.io.requested }
 // if it is not inline, until it has completed.
 func (q *Queues) Add(qp *QP, r *Request) {
 	q.io.requests[q.io.requested] = C.struct_db_request{
-		qp: C.uintptr_t(uintptr(unsafe.Pointer(qp.qp))), id: C.uint64_t(r.ID), local: segment(r.Local, r.LKey),
+		qp: integer(qp.qp), id: C.uint64_t(r.ID), local: segment(r.Local, r.LKey),
 		remote_addr: C.uint64_t(r.Remote), operand: C.uint64_t(r.Operand), compare: C.uint64_t(r.Compare),
 		rkey: C.uint32_t(r.RKey), imm: C.uint32_t(r.Imm), opcode: C.uint16_t(r.Opcode), flags: C.uint16_t(r.Flags),
 	}
 	q.io.requested++
 }
+
+func integer[T any](p *T) C.uintptr_t { return C.uintptr_t(uintptr(unsafe.Pointer(p))) }
 
 func segment(b []byte, lkey uint32) C.struct_db_sge {
 	return C.struct_db_sge{addr: C.uint64_t(Address(b)), length: C.uint32_t(len(b)), lkey: C.uint32_t(lkey)}
@@ -181,7 +183,7 @@ type Completion C.struct_db_wc
 // Poll posts the buffers given to Receive, and lends up to room completions, in one call.
 func (q *Queues) Poll(room int) ([]Completion, error) {
 	io := q.io
-	n := C.db_poll(q.cq, &io.completions[0], C.int(room), q.srq, &io.receives[0], C.int(io.received))
+	n := C.db_poll(integer(q.cq), &io.completions[0], C.int(room), integer(q.srq), &io.receives[0], C.int(io.received))
 	if io.received = 0; n < 0 {
 		return nil, check("polling the completion queue", n)
 	}

@@ -62,8 +62,10 @@ void db_post(struct db_request *requests, int n)
 	}
 }
 
-int db_poll(struct db_cq *cq, struct db_wc *out, int room, struct db_srq *srq, struct db_receive *receives, int n)
+int db_poll(uintptr_t cq_address, struct db_wc *out, int room, uintptr_t srq_address, struct db_receive *receives, int n)
 {
+	struct db_cq *cq = (struct db_cq *)cq_address;
+	struct db_srq *srq = (struct db_srq *)srq_address;
 	if (n > 0) {
 		struct db_recv_wr wrs[DB_BATCH], *bad;
 		for (int i = 0; i < n; i++)

@@ -59,8 +59,11 @@ struct db_receive {
 	struct db_sge buffer;
 };
 
-/* Posts n receives, then polls. It returns the number of completions, or a negative errno. */
-int db_poll(struct db_cq *cq, struct db_wc *out, int room, struct db_srq *srq, struct db_receive *receives, int n);
+/*
+ * Posts n receives, then polls. It returns the number of completions, or a negative
+ * errno. The queues come as integers, since cgo would check pointers on every call.
+ */
+int db_poll(uintptr_t cq, struct db_wc *out, int room, uintptr_t srq, struct db_receive *receives, int n);
 
 int db_arm(struct db_cq *cq);
 

@@ -19,11 +19,12 @@ import (
 
 // RDMADevice is one entry of class/infiniband.
 type RDMADevice struct {
-	Name  string
-	EFA   bool
-	IWARP bool
-	Near  bool // some of its CPUs are this process's
-	Ports []RDMAPort
+	Name     string
+	EFA      bool
+	IWARP    bool
+	Software bool // the kernel plays the NIC, on a plain interface
+	Near     bool // some of its CPUs are this process's
+	Ports    []RDMAPort
 }
 
 // RDMAPort is a physical port.
@@ -52,6 +53,7 @@ func RDMADevices(root string) (devices []RDMADevice) {
 		// Amazon's vendor id, and the ids of its EFA generations.
 		d := RDMADevice{Name: e.Name(), EFA: strings.HasPrefix(read(dir, "device/modalias"), "pci:v00001D0Fd0000EFA") ||
 			read(dir, "device/vendor") == "0x1d0f" && strings.HasPrefix(read(dir, "device/device"), "0xefa")}
+		d.Software = read(dir, "parent") != ""
 		d.IWARP, d.Near = strings.HasSuffix(read(dir, "node_type"), "RNIC") && !d.EFA, near(read(dir, "device/local_cpus"))
 		for _, n := range numbered(filepath.Join(dir, "ports")) {
 			d.Ports = append(d.Ports, readPort(filepath.Join(dir, "ports", strconv.Itoa(n)), n))

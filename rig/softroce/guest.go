@@ -180,7 +180,7 @@ func (o options) qemuArgs(kernel, dir string, guest int) (args []string) {
 		"-accel", accelerator, "-cpu", "max", "-smp", "2", "-m", "2G",
 		"-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio",
 		"-kernel", kernel+"/vmlinuz", "-initrd", kernel+"/initrd",
-		"-append", fmt.Sprintf("console=ttyS0 quiet panic=-1 mitigations=off GUEST=%d ADDRESS=%s MTU=%d", guest, address(guest), o.mtus[guest%len(o.mtus)]),
+		"-append", fmt.Sprintf("console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable GUEST=%d ADDRESS=%s MTU=%d", guest, address(guest), o.mtus[guest%len(o.mtus)]),
 		"-virtfs", "local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap",
 		"-virtfs", "local,mount_tag=rig,security_model=none,path="+strings.ReplaceAll(dir, ",", ",,"),
 		"-netdev", cable,
