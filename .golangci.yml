@@ -1,6 +1,7 @@
 version: "2"
 run:
   timeout: 15m
+  build-tags: [rdma]
 linters:
   default: standard
   enable: [errorlint, misspell, nolintlint, unconvert, wastedassign]

@@ -10,16 +10,19 @@ define apt
 		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $$missing; }
 endef
 
+# The newer rdma-core whose headers the binding is held against. Debian has the older.
+export DOORBELL_TEST_RDMA65 := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/doorbell/rdma-core-65
+
 # Some tests make namespaces, so the test programs run as root; the builds do not.
 GOTEST := DOORBELL_TEST_ALL=1 go test -count=1 -timeout 10m $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"')
-LIBRARY = $(filter-out %/bench,$(shell go list ./...))
+LIBRARY = $(filter-out %/bench %/rig/softroce,$(shell go list ./...))
 
-.PHONY: build test test-plain test-race test-arm64 test-peers setup setup-peers lint bench
+.PHONY: build test test-plain test-race test-arm64 test-peers test-rig setup setup-peers setup-rig lint bench bench-softroce
 
 build:
 	go build -o bin/ ./cmd/...
 
-test: test-plain test-race test-arm64 test-peers
+test: test-plain test-race test-arm64 test-peers test-rig
 
 test-plain: setup
 	$(GOTEST) $(LIBRARY)
@@ -34,15 +37,28 @@ test-arm64: setup
 test-peers: setup-peers
 	DOORBELL_TEST_ALL=1 go test -count=1 ./bench
 
+test-rig: setup-rig
+	DOORBELL_TEST_ALL=1 go test -count=1 -timeout 20m ./rig/softroce
+
 setup:
-	$(call apt,gcc libc6-dev qemu-user-static)
+	$(call apt,gcc libc6-dev qemu-user-static libibverbs-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
+	@! command -v micromamba >/dev/null || [ -d $(DOORBELL_TEST_RDMA65)/include ] || \
+		micromamba create -y -q -p $(DOORBELL_TEST_RDMA65) -c conda-forge rdma-core=65
+
+setup-rig:
+	$(call apt,gcc libc6-dev qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers ibverbs-utils perftest vagrant)
 
 setup-peers:
 	$(call apt,gcc libc6-dev openmpi-bin libopenmpi-dev mpich libmpich-dev ucx-utils)
 
 lint:
-	go vet ./...
+	go vet -tags rdma ./...
+	CGO_ENABLED=0 go vet ./...
 	go run $(GOLANGCI_LINT) run ./...
 
 bench:
 	go run ./bench
+
+bench-softroce: setup-rig
+	go build -o bin/ ./cmd/hwprobe ./bench
+	go run ./rig/softroce bin/bench -suite perftest -time 500ms -chart ''

@@ -41,6 +41,14 @@ func exchange(r *Rank, n int) {
 	r.Sync()
 }
 
+func TestSizesAroundAnMTU(t *testing.T) {
+	Run(t, 2, func(r *Rank) {
+		for _, n := range []int{1024, 1025, 4097, 1 << 20} {
+			exchange(r, n)
+		}
+	})
+}
+
 func putUntilError(r *Rank, remote *dma.Remote) (err error) {
 	for err == nil {
 		err = remote.Put(r.Ctx, 0, []byte{1})

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"os"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -59,6 +60,9 @@ func TestBadSettingsNameTheirCause(t *testing.T) {
 		"DOORBELL_BACKEND=carrier-pigeon":             "shm",
 		"DOORBELL_DEVICE=nonesuch":                    "nonesuch",
 		"DOORBELL_PEER_TIMEOUT=30":                    "such as 30s",
+		"DOORBELL_CONTROL_PORTS=9-1":                  "such as 40000-40100",
+		"DOORBELL_CONTROL_INTERFACE=nonesuch":         `"lo"`,
+		"DOORBELL_SL=99":                              "DOORBELL_SL",
 		"PMI_SIZE=4;PMI_RANK=1":                       "PMI_SIZE",
 		"OMPI_COMM_WORLD_SIZE=2":                      "not supported",
 		job + "MASTER_ADDR=127.0.0.1:1;MASTER_PORT=2": "MASTER_PORT",
@@ -136,6 +140,17 @@ func TestJoinThatTimesOutSaysWhoIsMissing(t *testing.T) {
 			t.Errorf("Join returned %v", err)
 		}
 	}
+}
+
+func TestControlInterfaceAndPorts(t *testing.T) {
+	_, text, _ := strings.Cut(Master(t), ":")
+	port := Must(strconv.Atoi(text))
+	Run(t, 2, func(r *Rank) {
+		if r.Sync(); r.Rank() == 0 {
+			OK(Must(net.Dial("tcp", "127.0.0.1:"+text)).Close())
+		}
+		r.Sync()
+	}, doorbell.WithControlInterface("LO"), doorbell.WithControlPorts(port, port))
 }
 
 // A rank that closes early keeps its window for those that still use it.

@@ -56,7 +56,12 @@ func closeDelivers(s *side) {
 		len(s.messages), count, s.events[7])
 }
 
-// loop is a Handshake within one process.
+// Loop returns the two ends of a handshake within one process.
+func Loop() (near, far hal.Handshake) {
+	a, b := make(chan []byte, 2), make(chan []byte, 2)
+	return loop{a, b}, loop{b, a}
+}
+
 type loop struct{ out, in chan []byte }
 
 func (l loop) Swap(ctx context.Context, mine []byte) ([]byte, error) {
@@ -73,9 +78,10 @@ func (l loop) Swap(ctx context.Context, mine []byte) ([]byte, error) {
 func (s *side) connectSelf(near, far hal.Conn) {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
-	a, b, done := make(chan []byte, 2), make(chan []byte, 2), make(chan error, 2)
-	go func() { done <- s.port.Connect(ctx, near, loop{a, b}) }()
-	go func() { done <- s.port.Connect(ctx, far, loop{b, a}) }()
+	a, b := Loop()
+	done := make(chan error, 2)
+	go func() { done <- s.port.Connect(ctx, near, a) }()
+	go func() { done <- s.port.Connect(ctx, far, b) }()
 	s.until("the end of Connect", func() bool { return len(done) == 2 })
 	s.must(errors.Join(<-done, <-done))
 }
@@ -107,7 +113,8 @@ func connectToSelf(s *side) {
 
 	ctx, cancel := context.WithTimeout(context.Background(), settle)
 	defer cancel()
-	err := s.port.Connect(ctx, 1, loop{make(chan []byte, 2), nil})
+	unanswered, _ := Loop()
+	err := s.port.Connect(ctx, 1, unanswered)
 	s.expect(err != nil, "Connect succeeded with no peer")
 	s.connectSelf(1, 200)
 }
