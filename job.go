@@ -22,10 +22,11 @@ const lingerTime = 5 * time.Second
 
 // Job is this process's part in a job of ranks. Its methods are safe from any goroutine.
 type Job struct {
-	mesh    *control.Mesh
-	cards   []card
-	devices []opened
-	forced  bool
+	mesh       *control.Mesh
+	cards      []card
+	devices    []opened
+	forced     bool
+	passedOver error // why backends could not be used
 
 	node   *events.Node
 	shared *events.Shared
@@ -60,6 +61,7 @@ func Join(ctx context.Context, options ...Option) (*Job, error) {
 		j.mesh.Close()
 		return nil, errors.Join(fmt.Errorf("doorbell: %w", err), closeDevices(j.devices))
 	}
+	j.warnOfFallback(s)
 	return j, nil
 }
 
@@ -69,13 +71,13 @@ func (j *Job) meet(ctx context.Context, s *settings) (err error) {
 	if config.Rank, config.Size, err = s.place(); err != nil {
 		return err
 	}
-	if config.Timeout, err = s.peerTimeout(); err != nil {
+	if config.Timeout, err = s.option("peer_timeout").Duration("peer_timeout", defaultPeerTimeout); err != nil {
 		return err
 	}
 	if config.Interface, err = s.controlInterface(); err != nil {
 		return err
 	}
-	if config.Ports, err = s.controlPorts(); err != nil {
+	if config.Ports, err = s.option("control_ports").Range("control_ports"); err != nil {
 		return err
 	}
 	if config.Size > 1 {
@@ -93,6 +95,7 @@ func (j *Job) meet(ctx context.Context, s *settings) (err error) {
 	if j.devices, err = s.openDevices(); err != nil {
 		return err
 	}
+	j.passedOver = errors.Join(s.passedOver...)
 	for _, d := range j.devices {
 		mine.Wires = append(mine.Wires, d.wire)
 	}

@@ -9,7 +9,9 @@ import (
 
 	"github.com/doorbell/doorbell/hal"
 	_ "github.com/doorbell/doorbell/hal/shm" // every program has these
+	_ "github.com/doorbell/doorbell/hal/tcp"
 	_ "github.com/doorbell/doorbell/hal/verbs"
+	"github.com/doorbell/doorbell/internal/sysfs"
 )
 
 // Route is how this rank reaches another.
@@ -32,7 +34,8 @@ type wire struct {
 // opened is a device of this process.
 type opened struct {
 	hal.Device
-	wire wire
+	wire     wire
+	fallback bool
 }
 
 // openDevices opens the best device of each backend that may be used.
@@ -42,7 +45,6 @@ func (s *settings) openDevices() (devices []opened, err error) {
 		return nil, err
 	}
 	want := s.get("DOORBELL_DEVICE")
-	var reasons []error
 	found := want == ""
 	for _, driver := range drivers {
 		d, err := s.openDevice(driver, want)
@@ -51,22 +53,22 @@ func (s *settings) openDevices() (devices []opened, err error) {
 				return nil, errors.Join(err, closeDevices(devices)) // a mistyped setting is not passed over
 			}
 			s.log.Debug("passed over a backend", "reason", err)
-			reasons = append(reasons, err)
+			s.passedOver = append(s.passedOver, err)
 			continue
 		}
 		found = found || strings.EqualFold(d.Info().Name, want)
-		devices = append(devices, opened{d, wire{d.Info().Wire, driver.Info().Name, driver.Info().Priority}})
+		devices = append(devices, opened{d, wire{d.Info().Wire, driver.Info().Name, driver.Info().Priority}, driver.Info().Fallback})
 	}
 	switch {
-	case len(devices) == 0 || forced && len(reasons) > 0:
-		err = fmt.Errorf("%w: %w", ErrUnusable, errors.Join(reasons...))
+	case len(devices) == 0 || forced && len(s.passedOver) > 0:
+		err = fmt.Errorf("%w: %w", ErrUnusable, errors.Join(s.passedOver...))
 	case !found:
 		var known []string
 		for _, d := range devices {
 			known = append(known, d.Info().Name)
 		}
 		err = errors.Join(fmt.Errorf("%w: no device %q can be opened, only %s", ErrUnusable, want, strings.Join(known, ", ")),
-			errors.Join(reasons...))
+			errors.Join(s.passedOver...))
 	}
 	if err != nil {
 		return nil, errors.Join(err, closeDevices(devices))
@@ -162,6 +164,19 @@ func describe(wires []wire) string {
 	return strings.Join(parts, ", ")
 }
 
+// warnOfFallback logs the first rank that is reached slowly although this host has an RDMA NIC.
+func (j *Job) warnOfFallback(s *settings) {
+	asked := j.forced || s.get("DOORBELL_DEVICE") != ""
+	for rank := 0; rank < j.Size() && !asked; rank++ {
+		if j.devices[j.deviceFor(rank)].fallback {
+			if route, _ := j.Route(rank); len(sysfs.RDMADevices("/sys")) > 0 {
+				s.log.Warn("doorbell has passed over an RDMA device", "rank", rank, "backend", route.Backend, "reason", route.Reason)
+			}
+			return
+		}
+	}
+}
+
 func (j *Job) deviceFor(rank int) int { return choose(j.devices, j.cards[rank].Wires) }
 
 // Route returns the backend and the device that reach a rank, and why they were chosen.
@@ -174,6 +189,12 @@ func (j *Job) Route(rank int) (Route, error) {
 	switch {
 	case len(j.cards[j.Rank()].Wires) == 1 && j.forced:
 		route.Reason = "it was asked for"
+	case d.fallback:
+		route.Reason = fmt.Sprintf("the two ranks have nothing faster in common: that one has %s, and this one %s",
+			describe(j.cards[rank].Wires), describe(j.cards[j.Rank()].Wires))
+		if j.passedOver != nil {
+			route.Reason += "; " + strings.ReplaceAll(j.passedOver.Error(), "\n", "; ")
+		}
 	case j.cards[rank].Host == j.Host() && d.Info().Native&hal.CapMapping != 0:
 		route.Reason = "both ranks are on one host"
 	}

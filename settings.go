@@ -29,8 +29,9 @@ const (
 type Option func(*settings)
 
 type settings struct {
-	values map[string]string // by the name of the environment variable
-	log    *slog.Logger
+	values     map[string]string // by the name of the environment variable
+	log        *slog.Logger
+	passedOver []error // why each backend that could not be opened could not
 }
 
 func set(name, value string) Option { return func(s *settings) { s.values[name] = value } }
@@ -144,18 +145,9 @@ func (s *settings) controlInterface() (*net.Interface, error) {
 	return nil, errors.Join(fmt.Errorf("%w: DOORBELL_CONTROL_INTERFACE is %q, and this host has %q", ErrInvalid, name, known), err)
 }
 
-func (s *settings) controlPorts() (ports [2]int, err error) {
-	value := s.get("DOORBELL_CONTROL_PORTS")
-	if value == "" {
-		return ports, nil
-	}
-	first, last, _ := strings.Cut(strings.ReplaceAll(value, ":", "-"), "-")
-	ports[0], _ = strconv.Atoi(strings.TrimSpace(first)) // zero is refused below
-	ports[1], _ = strconv.Atoi(strings.TrimSpace(cmp.Or(last, first)))
-	if ports[0] < 1 || ports[1] < ports[0] || ports[1] >= 1<<16 {
-		return ports, fmt.Errorf("%w: DOORBELL_CONTROL_PORTS is %q; it takes a range such as 40000-40100", ErrInvalid, value)
-	}
-	return ports, nil
+// option returns one setting, for hal to read.
+func (s *settings) option(name string) hal.Options {
+	return hal.Options{name: s.get(hal.Variable(name))}
 }
 
 func (s *settings) token() (string, error) {
@@ -164,16 +156,4 @@ func (s *settings) token() (string, error) {
 	}
 	return "", fmt.Errorf("%w: DOORBELL_TOKEN is not set; give every rank the same secret, "+
 		"such as the output of `openssl rand -hex 16`", ErrToken)
-}
-
-func (s *settings) peerTimeout() (time.Duration, error) {
-	value := s.get("DOORBELL_PEER_TIMEOUT")
-	if value == "" {
-		return defaultPeerTimeout, nil
-	}
-	d, err := time.ParseDuration(strings.ToLower(strings.ReplaceAll(value, " ", "")))
-	if err != nil || d < 100*time.Millisecond {
-		return 0, fmt.Errorf("%w: DOORBELL_PEER_TIMEOUT is %q; it takes a time such as 30s or 5m, from 100ms", ErrInvalid, value)
-	}
-	return d, nil
 }

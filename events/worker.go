@@ -202,7 +202,7 @@ func (w *Worker) pollPort(p *port) int {
 			if l := w.linkOf(c.Conn); l != nil {
 				w.doom(l, c.Err)
 			}
-		default:
+		case hal.LocalDone, hal.RemoteDone:
 			w.completed(c)
 		}
 	}

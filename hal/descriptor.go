@@ -117,6 +117,9 @@ const (
 	// connection's last message and event. Its descriptors fail from then on,
 	// and other connections go on. The caller still calls Disconnect.
 	Broken
+
+	// Progress says only that the port has worked for its peers, and may have more to report.
+	Progress
 )
 
 // Completion is one result of Port.Poll.

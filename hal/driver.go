@@ -33,35 +33,15 @@ type DriverInfo struct {
 	// in use when the user names a NIC.
 	HostOnly bool
 
+	// Fallback marks a backend that is slow beside an RDMA NIC. Join logs it when one
+	// is used although this host has such a NIC.
+	Fallback bool
+
 	// Explicit marks a backend that is used only when it is asked for by name.
 	Explicit bool
 
 	Options []Option
 }
-
-// Option is a setting that a backend takes. Users set it in code, or with the
-// environment variable DOORBELL_ followed by its name in upper case.
-type Option struct {
-	Name string // in lower case, with underscores
-	Help string
-}
-
-// Options holds settings by name. A backend ignores the names of others.
-type Options map[string]string
-
-// OptionsFrom returns the settings that d declares, looking up their variables with getenv.
-func OptionsFrom(d Driver, getenv func(string) string) Options {
-	options := Options{}
-	for _, o := range d.Info().Options {
-		if value := strings.TrimSpace(getenv(Variable(o.Name))); value != "" {
-			options[o.Name] = value
-		}
-	}
-	return options
-}
-
-// Variable returns the environment variable that sets an option.
-func Variable(option string) string { return "DOORBELL_" + strings.ToUpper(option) }
 
 // DeviceInfo describes a device.
 type DeviceInfo struct {
@@ -108,9 +88,13 @@ const (
 	// CapCoherent says that the device's atomics are atomic with those of the
 	// target's CPU. Without it, no word may be updated by both.
 	CapCoherent
+
+	// CapStrict says that a connection works strictly in order, as RC does: a put
+	// lands before anything posted after it. Package soft then passes Lazy on.
+	CapStrict
 )
 
-var capNames = [...]string{"order", "put", "get", "atomics", "events", "mapping", "coherent"}
+var capNames = [...]string{"order", "put", "get", "atomics", "events", "mapping", "coherent", "strict"}
 
 // Names lists the capabilities in c.
 func (c Caps) Names() []string {

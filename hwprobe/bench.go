@@ -154,7 +154,7 @@ func (f *benchFlags) bench(cmd *cobra.Command, job *doorbell.Job, cases []benchC
 	if job.Size() < 2 {
 		return errors.New("bench needs a job of two ranks or more")
 	}
-	if err := pin(job.LocalRank(), job.LocalSize(), f.goroutines); err != nil {
+	if err := pin(cmd.Context(), job, f.goroutines); err != nil {
 		return err
 	}
 	route, err := job.Route(1)

@@ -1,6 +1,8 @@
 package hwprobe
 
 import (
+	"bytes"
+	"context"
 	"errors"
 	"os"
 	"runtime"
@@ -8,10 +10,27 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/doorbell/doorbell"
 )
 
-// pin gives this rank up to want cores of its own, if its host has one for every rank.
-func pin(rank, ranks, want int) error {
+// pin gives this rank up to want cores of its own, if its kernel has one for every
+// rank. Containers with different host names share a kernel's cores.
+func pin(ctx context.Context, job *doorbell.Job, want int) error {
+	kernel, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // without it, all ranks count as sharing
+	kernels, err := job.Allgather(ctx, kernel)
+	if err != nil {
+		return err
+	}
+	var rank, ranks int
+	for i, other := range kernels {
+		if i == job.Rank() {
+			rank = ranks
+		}
+		if bytes.Equal(other, kernel) {
+			ranks++
+		}
+	}
 	var allowed, mine unix.CPUSet
 	if err := unix.SchedGetaffinity(0, &allowed); err != nil {
 		return os.NewSyscallError("sched_getaffinity", err)

@@ -96,7 +96,7 @@ func messagesAreLent(s *side) {
 		return
 	}
 	out := make([]hal.Completion, 1)
-	for start := time.Now(); s.port.Poll(out) == 0; time.Sleep(time.Millisecond) {
+	for start := time.Now(); s.port.Poll(out) == 0 || out[0].Kind != hal.Message; time.Sleep(time.Millisecond) {
 		s.expect(time.Since(start) < patience, "a message never came")
 	}
 	s.meet()

@@ -2,6 +2,7 @@ package haltest
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -9,6 +10,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
+	"os"
 	"runtime"
 	"testing"
 	"time"
@@ -24,8 +26,13 @@ const conn hal.Conn = 3
 // settle is how long a test waits for something that must not happen.
 const settle = 30 * time.Millisecond
 
-// patience is how long a test waits for something that must.
-var patience = testproc.Deadline
+// patience is how long a test waits for something that must. DOORBELL_TEST_PATIENCE shortens it.
+var patience = cmp.Or(parsePatience(), testproc.Deadline)
+
+func parsePatience() time.Duration {
+	d, _ := time.ParseDuration(os.Getenv("DOORBELL_TEST_PATIENCE")) // zero if it is not set
+	return d
+}
 
 // side is one end of a test. It keeps account of every completion.
 type side struct {
@@ -36,6 +43,7 @@ type side struct {
 	wire  net.Conn          // to the other side, apart from the device
 	peer  *testproc.Process // on side 0, if side 1 is another process
 
+	name   string
 	device hal.Device
 	limits hal.Limits
 	port   hal.Port
@@ -59,6 +67,7 @@ func (s *side) run(test func(*side), driver hal.Driver, options hal.Options) {
 	for i := 0; s.device == nil; i++ {
 		s.expect(i < len(infos), "no device is usable: %+v", infos)
 		if infos[i].Unusable == "" {
+			s.name = infos[i].Name
 			s.device, err = driver.Open(infos[i].Name, options)
 			s.must(err)
 		}
@@ -88,7 +97,7 @@ func (s *side) run(test func(*side), driver hal.Driver, options hal.Options) {
 func (s *side) report(err error) {
 	s.t.Helper()
 	if err != nil {
-		s.t.Errorf("rule %q, side %d: %v", s.rule, s.id, err)
+		s.t.Errorf("rule %q, side %d, device %s: %v", s.rule, s.id, s.name, err)
 	}
 }
 
@@ -231,7 +240,7 @@ func (s *side) poll() int {
 		case hal.Broken:
 			s.expect(c.Err != nil && s.broken[c.Conn] == nil, "a connection broke twice, or with no error")
 			s.broken[c.Conn] = c.Err
-		default:
+		case hal.LocalDone, hal.RemoteDone:
 			s.account(c)
 		}
 	}

@@ -34,7 +34,7 @@ type conn struct {
 // hasWork reports whether c belongs in Port.sending.
 func (c *conn) hasWork() bool {
 	return c.due || c.sent < c.requests.Len() || c.open != nil || len(c.outbox) > 0 || c.uncut.Len() > 0 ||
-		c.taken >= messageCredit/4 || len(c.recalls)+len(c.recalled) > 0 || !c.deadline.IsZero()
+		c.taken >= messageCredit/4 || len(c.recalls)+len(c.recalled) > 0 || c.hurry || !c.deadline.IsZero()
 }
 
 func (p *Port) conn(id hal.Conn) *conn {
@@ -180,7 +180,7 @@ func (p *Port) part() {
 			}
 			// Transfers whose poster waits for them end with the port, and do not hold it up.
 			for e := c.transfers.Front(); e != nil; e = e.Next() {
-				if e.Value.ticket.Owed == 0 && e.Value.err == nil && c.caps&hal.CapOrder == 0 {
+				if e.Value.ticket.Owed == 0 && e.Value.err == nil && c.caps&hal.CapStrict == 0 {
 					return false
 				}
 			}

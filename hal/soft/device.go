@@ -21,14 +21,13 @@ import (
 // needs only to send. The wrapped device, the wire, has less to do:
 //
 //   - Sends must be reliable, and of any size up to its Limits.MaxSend, from 64. They
-//     have no Header. Without hal.CapOrder they may arrive in any order, and must
-//     then report RemoteDone only once they have arrived.
+//     have no Header. Without hal.CapOrder they may arrive in any order. RemoteDone
+//     means that the peer's Poll will find the message even if this end now closes.
 //   - It gets only valid descriptors, of the kinds that it has declared and within
-//     its limits. Data over Limits.Inline comes with its Region.
-//   - It may report every completion that was asked for as soon as it knows of it.
-//     It needs none for a connection that has broken or been disconnected.
+//     its limits. Its keys have at most 200 bytes. Data over Limits.Inline comes with its Region.
+//   - It needs no completions for a connection that has broken or been disconnected.
 //   - Its ports are never polled while messages are on loan to others, nor called
-//     by two goroutines at once but for Connect. Their Cancel is not called.
+//     by two goroutines at once but for Connect. Their Cancel may do nothing.
 //   - If it has no one-sided operations and copies every send, it needs no
 //     regions, and can embed [NoRegions].
 func Wrap(wire hal.Device) hal.Device {
@@ -116,13 +115,13 @@ func (d *device) Register(buf []byte, access hal.Access) (*hal.Region, error) {
 	if err != nil {
 		return nil, err
 	}
-	e, key := &exposed{served: served}, served.Key
+	e, key := &exposed{served: served}, append(served.Key, 0) // then the length of the wire's key, and that
 	if d.info.Native&oneSided != 0 && len(buf) > 0 {
 		if e.native, err = d.wire.Register(buf, access); err != nil {
 			return nil, errors.Join(err, d.regions.Deregister(served))
 		}
 		d.pinned.add(e.native)
-		key = slices.Concat(key, e.native.Key)
+		key = slices.Concat(served.Key, []byte{byte(len(e.native.Key))}, e.native.Key)
 	}
 	return &hal.Region{Bytes: buf, Access: access, Key: key, Handle: e}, nil
 }
@@ -140,16 +139,15 @@ func (d *device) Deregister(r *hal.Region) error {
 
 // Import does without the wire's part of a key where only one end has one-sided operations.
 func (d *device) Import(ctx context.Context, key []byte) (*hal.Remote, error) {
-	own := key[:min(len(key), keySize)]
-	remote, err := Import(own)
-	if err != nil || len(key) == len(own) {
-		return remote, err
+	if len(key) <= keySize || len(key) != keySize+1+int(key[keySize]) {
+		return nil, fmt.Errorf("%w: these %d bytes are no key", hal.ErrKey, len(key))
 	}
-	if len(key) > hal.MaxKey {
-		return nil, fmt.Errorf("%w: a key of %d bytes, limit %d", hal.ErrKey, len(key), hal.MaxKey)
+	remote, err := Import(key[:keySize])
+	if err != nil {
+		return nil, err
 	}
-	if d.info.Native&oneSided != 0 {
-		native, err := d.wire.Import(ctx, key[keySize:])
+	if d.info.Native&oneSided != 0 && key[keySize] > 0 {
+		native, err := d.wire.Import(ctx, key[keySize+1:])
 		if err != nil {
 			return nil, err
 		}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/doorbell/doorbell/hal"
@@ -143,7 +144,7 @@ func (p *Port) cutPiece(c *conn, t *transfer) bool {
 	d, device := t.d, p.device
 	get := d.Op == hal.OpGet
 	n := min(len(d.Data), maxPiece, device.bare.MaxTransfer)
-	if d.Flags&hal.RaiseEvent != 0 && t.pieces > 0 && c.caps&hal.CapOrder == 0 {
+	if d.Flags&hal.RaiseEvent != 0 && t.pieces > 0 && c.caps&hal.CapStrict == 0 {
 		return false // the event goes with the last piece, which must not overtake
 	}
 	next := piece{transfer: t}
@@ -178,7 +179,7 @@ func (p *Port) cutPiece(c *conn, t *transfer) bool {
 		d.Flags |= t.d.Flags & hal.RaiseEvent
 	}
 	// A piece can be lazy while the windows are sure to take the one that ends it.
-	c.lazy = d.Op == hal.OpPut && c.caps&hal.CapOrder != 0 && !t.urgent &&
+	c.lazy = d.Op == hal.OpPut && c.caps&hal.CapStrict != 0 && !t.urgent &&
 		(!t.cut || t.ticket.Owed == 0 || t.ticket.Owed == hal.SignalRemote && t.d.Flags&hal.Lazy != 0) &&
 		!next.holds && c.pieces.Len()%(pieceWindow/2) != pieceWindow/2-1 && p.pool.spare > 0
 	if c.lazy {
@@ -253,7 +254,25 @@ func (p *Port) cancelTransfers(c *conn, cookie uint64) {
 			c.deadline = time.Now().Add(hal.CancelTimeout)
 		}
 		p.settle(c, t)
+		p.recallPieces(c, t)
 		p.schedule(c)
+	}
+}
+
+// recallPieces drops t's pieces that the wire has yet to take, and asks it for the others.
+func (p *Port) recallPieces(c *conn, t *transfer) {
+	for number := c.first + uint64(c.pieces.Len()); number > c.first; {
+		if number--; c.pieces.At(int(number-c.first)).transfer != t {
+			continue
+		}
+		i := slices.IndexFunc(c.outbox, func(d hal.Descriptor) bool { return d.Cookie == pieceCookie|number })
+		if i < 0 {
+			p.wire.Cancel(c.id, pieceCookie|number)
+			continue
+		}
+		// It may have been the one to end lazy pieces.
+		c.outbox, c.lazy, c.hurry = slices.Delete(c.outbox, i, i+1), c.caps&hal.CapStrict != 0, true
+		p.pieceDone(c, number, 0, hal.ErrCanceled)
 	}
 }
 

@@ -25,6 +25,9 @@ func (p *Port) serve() {
 			return
 		}
 	}
+	if p.cq.Len() == 0 {
+		p.cq.Push(hal.Completion{Kind: hal.Progress})
+	}
 }
 
 // step sends what is waiting, serves one batch from the wire, and sends what that calls for.

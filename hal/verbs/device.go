@@ -58,7 +58,7 @@ func try(c *candidate) {
 }
 
 func caps(a ibv.DeviceAttr) hal.Caps {
-	native := hal.CapOrder | hal.CapPut | hal.CapGet | hal.CapEvents
+	native := hal.CapOrder | hal.CapStrict | hal.CapPut | hal.CapGet | hal.CapEvents
 	if a.Atomics {
 		native |= hal.CapAtomics
 	}

@@ -1,12 +1,6 @@
 package verbs
 
-import (
-	"fmt"
-	"strconv"
-	"strings"
-
-	"github.com/doorbell/doorbell/hal"
-)
+import "github.com/doorbell/doorbell/hal"
 
 const (
 	port = iota
@@ -39,18 +33,8 @@ type options [settingCount]int
 
 func parseOptions(given hal.Options) (o options, err error) {
 	for i, s := range settings {
-		text := strings.ToLower(strings.TrimSpace(given[s.Name]))
-		if o[i] = s.standard; text == "" {
-			continue
-		}
-		digits, hex := strings.CutPrefix(text, "0x")
-		base := 10 // and not octal for a leading zero
-		if hex {
-			base = 16
-		}
-		n, err := strconv.ParseInt(digits, base, 32)
-		if o[i] = int(n); err != nil || o[i] < s.low || o[i] > s.high {
-			return o, fmt.Errorf("%w: %s is %q; it takes a number from %d to %d", hal.ErrInvalid, hal.Variable(s.Name), text, s.low, s.high)
+		if o[i], err = given.Int(s.Name, s.low, s.high, s.standard); err != nil {
+			return o, err
 		}
 	}
 	return o, nil

@@ -18,6 +18,7 @@ import (
 	"github.com/doorbell/doorbell/dma"
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
+	_ "github.com/doorbell/doorbell/hal/haltest" // for the backend chaos
 	"github.com/doorbell/doorbell/internal/either"
 	"github.com/doorbell/doorbell/internal/launch"
 	"github.com/doorbell/doorbell/internal/testproc"
@@ -115,6 +116,9 @@ func (r *Rank) run(t *testing.T, body func(*Rank), options []doorbell.Option) (p
 		}
 		if err := r.Close(); err != nil {
 			t.Errorf("rank %d: closing: %v", r.Rank(), err)
+		}
+		if route, _ := r.Route(r.Rank()); t.Failed() {
+			t.Logf("rank %d ran on %s, device %s", r.Rank(), route.Backend, route.Device) // which holds chaos's seed
 		}
 	}()
 	body(r)

@@ -11,10 +11,11 @@ import (
 )
 
 // prelude gives the guests' scripts their helpers. The programs are in the current folder.
-const prelude = `set -e
-run() { program=$1; shift; echo "== $program $*"; ./$program.test -test.timeout 8m "$@"; }
+const prelude = `set -eE
+trap 'echo "failed: $BASH_COMMAND"' ERR
+run() { program=$1; shift; echo "== $SECONDS s: $program $*"; ./$program.test -test.timeout 8m "$@"; }
 layers() { for layer in events am queue dma coll; do run $layer; done; }
-has() { tee /dev/stderr | grep -qF -- "$1"; }
+has() { local out; out=$(cat); [[ $out == *"$1"* ]] || { echo "no $1 in: $out"; false; }; }
 job() { # runs hwprobe check as two ranks of four
 	for rank in $GUEST $((GUEST + 2)); do
 		RANK=$rank WORLD_SIZE=4 MASTER_ADDR=192.0.2.1 DOORBELL_TOKEN=test ./hwprobe check --json "$@" >$TMPDIR/$rank &
@@ -97,8 +98,9 @@ func TestRig(t *testing.T) {
 	for _, b := range boots {
 		t.Run(b.name, func(t *testing.T) {
 			cmd := exec.Command("./softroce", append(strings.Fields(b.flags), "-timeout", "10m", "bash", "-c", prelude+b.script)...)
-			out, err := cmd.CombinedOutput()
-			if t.Logf("%s", out); err != nil {
+			cmd.Stdout = t.Output()
+			cmd.Stderr = cmd.Stdout
+			if err := cmd.Run(); err != nil {
 				t.Error(err)
 			}
 		})

@@ -1,0 +1,189 @@
+package tcp
+
+import (
+	"context"
+	"errors"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/doorbell/doorbell/hal"
+)
+
+// port keeps its sockets out of Go's poller, which would wake a thread for every
+// packet even while the owner polls. They are in an epoll of their own, and that is
+// in a second, which Go watches and which listens to the first only when armed.
+type port struct {
+	device  *device
+	sockets int
+	alarm   *os.File
+	alarmFD int
+	watcher sync.WaitGroup
+
+	mu      sync.Mutex // for Connect; the owner finds it free
+	conns   map[hal.Conn]*conn
+	only    *conn              // set if there is just one, which needs no epoll
+	waiting map[*conn]struct{} // for their sends to be acknowledged
+	cq      hal.CQ
+	ready   [64]unix.EpollEvent
+}
+
+func (d *device) NewPort(bell hal.Bell) (hal.Port, error) {
+	p := &port{device: d, conns: make(map[hal.Conn]*conn), waiting: make(map[*conn]struct{})}
+	var err, alarmErr error
+	p.sockets, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	p.alarmFD, alarmErr = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err = errors.Join(err, alarmErr, unix.SetNonblock(p.alarmFD, true), p.setAlarm(unix.EPOLL_CTL_ADD)); err != nil {
+		_, _ = unix.Close(p.sockets), unix.Close(p.alarmFD) // one that was not made is -1
+		return nil, os.NewSyscallError("epoll", err)
+	}
+	p.alarm = os.NewFile(uintptr(p.alarmFD), "alarm")
+	raw, _ := p.alarm.SyscallConn() // the file is open
+	p.watcher.Go(func() {
+		rung := make([]unix.EpollEvent, 1)
+		_ = raw.Read(func(fd uintptr) bool { // until the file is closed
+			_, _ = unix.EpollWait(int(fd), rung, 0) // which disarms it
+			bell.Ring()
+			return false
+		})
+	})
+	return p, nil
+}
+
+func (p *port) setAlarm(op int) error {
+	return unix.EpollCtl(p.alarmFD, op, p.sockets, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT})
+}
+
+func (p *port) Connect(ctx context.Context, id hal.Conn, h hal.Handshake) error {
+	sock, err := p.device.meet(ctx, h)
+	if err != nil {
+		return err
+	}
+	defer sock.Close()
+	c := &conn{id: id, in: make([]byte, 0, 4<<10)}
+	raw, _ := sock.SyscallConn() // the socket is open
+	_ = raw.Control(func(fd uintptr) { c.fd, err = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
+	if err != nil {
+		return os.NewSyscallError("dup", err)
+	}
+	// Go has turned keep-alives on, so this ends an idle connection too.
+	if err = unix.SetsockoptInt(c.fd, unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(p.device.timeout/time.Millisecond)); err == nil {
+		_, err = h.Swap(ctx, nil) // nothing is sent until both ends hold the socket
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err == nil {
+		err = p.watch(c, unix.EPOLL_CTL_ADD)
+	}
+	if err != nil {
+		return errors.Join(err, unix.Close(c.fd))
+	}
+	p.conns[id] = c
+	p.recount()
+	return nil
+}
+
+// watch asks for room to write only while something waits for it.
+func (p *port) watch(c *conn, op int) error {
+	event := unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(c.id)}
+	if len(c.out) > 0 {
+		event.Events |= unix.EPOLLOUT
+	}
+	return unix.EpollCtl(p.sockets, op, c.fd, &event)
+}
+
+func (p *port) recount() {
+	if p.only = nil; len(p.conns) == 1 {
+		for _, p.only = range p.conns {
+		}
+	}
+}
+
+func (p *port) Post(batch []hal.Descriptor) (n int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for n < len(batch) {
+		c := p.conns[batch[n].Conn]
+		if len(c.out) > 0 {
+			break
+		}
+		for range c.send(batch[n:]) {
+			ticket := batch[n].Ticket()
+			if p.cq.Reusable(&ticket); ticket.Owed != 0 {
+				c.unacknowledged, p.waiting[c] = append(c.unacknowledged, ticket), struct{}{}
+			}
+			n++
+		}
+		if len(c.out) > 0 {
+			_ = p.watch(c, unix.EPOLL_CTL_MOD) // it fails once the connection has broken
+		}
+	}
+	return n
+}
+
+func (p *port) Poll(out []hal.Completion) int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.cq.Len() > 0 {
+		return p.cq.Drain(out) // its messages lie in the buffers, so nothing is read yet
+	}
+	if p.only != nil {
+		p.serve(p.only)
+	} else if len(p.conns) > 0 {
+		n, _ := unix.EpollWait(p.sockets, p.ready[:], 0)
+		for i := range n {
+			p.serve(p.conns[hal.Conn(p.ready[i].Fd)])
+		}
+	}
+	for c := range p.waiting {
+		if unsent, err := unix.IoctlGetInt(c.fd, unix.SIOCOUTQ); err == nil && unsent+len(c.out) == 0 {
+			for i := range c.unacknowledged {
+				p.cq.Finish(&c.unacknowledged[i], 0, nil)
+			}
+			c.unacknowledged = nil
+			delete(p.waiting, c)
+		}
+	}
+	return p.cq.Drain(out)
+}
+
+func (p *port) serve(c *conn) {
+	if len(c.out) > 0 && c.resume() {
+		_ = p.watch(c, unix.EPOLL_CTL_MOD) // it fails once the connection has broken
+	}
+	if err := c.receive(&p.cq); err != nil && !c.broken {
+		c.broken = true
+		p.cq.Push(hal.Completion{Kind: hal.Broken, Conn: c.id, Err: err})
+	}
+}
+
+// Arm cannot sleep on an acknowledgement, for which the kernel gives no event.
+func (p *port) Arm() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.cq.Len()+len(p.waiting) == 0 && p.setAlarm(unix.EPOLL_CTL_MOD) == nil
+}
+
+func (p *port) Cancel(hal.Conn, uint64) {}
+
+func (p *port) Disconnect(id hal.Conn) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if c := p.conns[id]; c != nil {
+		_, _ = p.watch(c, unix.EPOLL_CTL_DEL), unix.Close(c.fd) // closing alone is not enough during a fork
+		delete(p.conns, id)
+		delete(p.waiting, c)
+		p.cq.Forget(id)
+		p.recount()
+	}
+}
+
+func (p *port) Close() error {
+	for id := range p.conns {
+		p.Disconnect(id)
+	}
+	defer p.watcher.Wait()
+	return errors.Join(p.alarm.Close(), unix.Close(p.sockets))
+}
