@@ -2,6 +2,7 @@ package doorbell_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"math/rand/v2"
@@ -9,6 +10,7 @@ import (
 	"os/exec"
 	"runtime"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 	"unsafe"
@@ -346,4 +348,70 @@ func TestOldKeyAfterARestart(t *testing.T) {
 			r.Sync()
 		})
 	}
+}
+
+func TestOneSidedWhileTheTargetSleepsOrComputes(t *testing.T) {
+	Processes(t, 2, func(r *Rank) {
+		mine, all := r.Expose("registered", 1<<20)
+		done := (*atomic.Uint64)(unsafe.Pointer(&mine[0]))
+		if r.Rank() == 1 {
+			// With one P and no calls, the responder runs only by preemption.
+			defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+			for done.Load() == 0 {
+				time.Sleep(100 * time.Millisecond)
+			}
+			for done.Load() == 1 {
+			}
+			return
+		}
+		for phase := range uint64(2) {
+			got := make([]byte, 1<<19)
+			OK(all[1].Put(r.Ctx, 8, Pattern(len(got), int(phase))))
+			OK(all[1].Get(r.Ctx, 8, got))
+			Expect(bytes.Equal(got, Pattern(len(got), int(phase))) && Must(all[1].FetchAdd(r.Ctx, 0, 1)) == phase, "phase %d is wrong", phase)
+			time.Sleep(150 * time.Millisecond)
+		}
+	})
+}
+
+func TestBothPutAGibibyteAtOnce(t *testing.T) {
+	const size = 1 << 30
+	resident := func() int {
+		var usage unix.Rusage
+		OK(unix.Getrusage(unix.RUSAGE_SELF, &usage))
+		return int(usage.Maxrss) << 10
+	}
+	t.Setenv("DOORBELL_BACKEND", cmp.Or(os.Getenv("DOORBELL_BACKEND"), "tcp"))
+	Processes(t, 2, func(r *Rank) {
+		// The source is never written, so it is all one page of zeros but for its marks.
+		source := Must(unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))
+		for at := 0; at < size; at += 64 << 20 {
+			source[at+r.Rank()] = byte(1 + at>>26)
+		}
+		win, before := Must(r.NewWindow(r.Ctx, size)), resident()
+		OK(win.Put(r.Ctx, 1-r.Rank(), 0, source))
+		r.Sync()
+		for at := 0; at < size; at += 64 << 20 {
+			Expect(win.Bytes()[at+1-r.Rank()] == byte(1+at>>26), "the mark at %d is wrong", at)
+		}
+		Expect(resident()-before < size+64<<20, "%d MiB were taken beyond the window", (resident()-before-size)>>20)
+		OK(unix.Munmap(source))
+	})
+}
+
+// Every operation fails cleanly or has its effect, and the next one connects anew.
+func TestConnectionsThatKeepBreaking(t *testing.T) {
+	Run(t, 1, func(r *Rank) {
+		win, broken := Must(r.NewWindow(r.Ctx, 100_000)), 0
+		for round := range 300 {
+			want, got := Pattern(round*300, round), make([]byte, round*300)
+			if err := errors.Join(win.Put(r.Ctx, 0, 0, want), win.Get(r.Ctx, 0, 0, got)); err != nil {
+				Is(err, doorbell.ErrPeerLost)
+				broken++
+			} else {
+				Expect(bytes.Equal(got, want), "round %d has the wrong bytes", round)
+			}
+		}
+		Expect(broken > 0 && broken < 250, "%d of 300 rounds broke", broken)
+	}, doorbell.WithBackend("chaos"), doorbell.WithOption("chaos_seed", "4"), doorbell.WithOption("chaos_break", "100"))
 }

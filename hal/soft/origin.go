@@ -43,8 +43,8 @@ func (p *Port) request(c *conn, d *hal.Descriptor) bool {
 		if d.Flags&hal.RaiseEvent != 0 {
 			f.flags |= flagRaise
 		}
-		// Where puts are native, the one that would end the wait does not come this way.
-		if d.Flags&hal.Lazy != 0 && c.caps&hal.CapPut == 0 {
+		// The put that would end the wait must be sure to come this way too.
+		if d.Flags&hal.Lazy != 0 && c.caps&hal.CapPut == 0 && p.device != nil {
 			f.flags |= flagLazy
 		}
 	case hal.OpGet:

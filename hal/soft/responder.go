@@ -53,13 +53,8 @@ func (p *Port) step() (received int, worked bool) {
 	for _, c := range faulty {
 		p.fail(c, c.err) // only now, since it ends the loan of the batch
 	}
-	if received > 0 {
-		if p.sending.Front() != nil {
-			p.sendAll()
-		}
-		worked = true
-	}
-	if worked {
+	// The poll may have made room even if it found nothing.
+	if worked = p.sending.Front() != nil && p.sendAll() || worked || received > 0; worked {
 		p.touch()
 		p.refused, p.retry = false, p.retry || p.refused
 	}

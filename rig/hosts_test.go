@@ -1,0 +1,64 @@
+package rig_test
+
+import (
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/doorbell/doorbell/internal/testjob"
+	"github.com/doorbell/doorbell/internal/testproc"
+)
+
+// A second link, 198.51.100.0/24, joins the hosts beside the bridge. Both have a
+// container bridge with one address, and each an address that the other cannot reach.
+const severalInterfaces = `
+	if [ $HOST = 0 ]; then ip link add eth1 type veth peer eth1 netns host1; fi
+	until ip link set eth1 up 2>/dev/null; do sleep 0.05; done
+	ip address add 198.51.100.$((HOST + 1))/24 dev eth1
+	for name in docker0 private0; do ip link add $name up type veth peer peer-$name; ip link set peer-$name up; done
+	ip address add 172.17.0.1/16 dev docker0
+	ip address add 203.0.113.$((HOST + 1))/24 dev private0
+	until [ $(ip -brief link | grep -c ' UP ') = 6 ]; do sleep 0.05; done
+	sent() { ip -json -statistics link show $1 | grep -oP '"tx":\{"bytes":\K\d+'; }
+`
+
+const asRank = `export RANK=$HOST WORLD_SIZE=2 MASTER_ADDR=192.0.2.1 DOORBELL_TOKEN=test;`
+
+func TestHosts(t *testing.T) {
+	testjob.Root(t)
+	if _, err := exec.LookPath("nft"); err != nil {
+		testproc.Skip(t, "it needs nftables")
+	}
+	path := "PATH=" + testproc.Build(t, "cmd/hwprobe") + ":" + testjob.Must(os.Getwd()) + ":" + os.Getenv("PATH")
+	for _, c := range []struct {
+		name, flags, script, want string
+		fails                     bool
+	}{
+		{name: "shm within hosts and tcp between", flags: "-hosts 3 -n 2", script: "hwprobe check --json", want: `"ranks":6,"backends":["shm","tcp"]`},
+		{name: "loss", flags: "-loss 3", want: "All is right", script: asRank + `hwprobe check
+			nft list table inet loss | grep -q 'packets [1-9].* drop'`},
+		{name: "IPv6 alone", want: "over tcp", script: asRank + `ip -4 address flush dev eth0; MASTER_ADDR=2001:db8::1 hwprobe check`},
+		{name: "several interfaces, and the first is cut", want: "over tcp", script: asRank + severalInterfaces + `
+			hosts cut eth0; MASTER_ADDR=198.51.100.1 hwprobe check`},
+		{name: "a named interface carries the data", want: "over tcp", script: asRank + severalInterfaces + `
+			DOORBELL_TCP_PORTS=41000-41020 hwprobe check --device ETH1
+			[ $(sent eth1) -gt 10000000 ] && [ $(sent eth0) -lt 1000000 ]`},
+		{name: "a named interface that does not reach", fails: true, want: "none of its addresses [203.0.113.", script: asRank + severalInterfaces + `
+			hwprobe check --device private0`},
+		{name: "a partition", fails: true, want: "peer lost", script: asRank + `
+			if [ $HOST = 1 ]; then (sleep 1; hosts cut) & fi
+			DOORBELL_PEER_TIMEOUT=2s hwprobe bench --case queue-lat --time 60s`},
+		{name: "a partition that heals", want: "queue-lat/8", script: asRank + `
+			if [ $HOST = 1 ]; then (sleep 0.3; hosts cut; sleep 0.5; hosts heal) & fi
+			hwprobe bench --case queue-lat --time 2s`},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			t.Parallel()
+			out, err := exec.Command("env", append([]string{path, "timeout", "-s", "KILL", "100", "./hosts"}, append(strings.Fields(c.flags), "bash", "-ec", c.script)...)...).CombinedOutput()
+			if (err != nil) != c.fails || !strings.Contains(string(out), c.want) {
+				t.Errorf("%v\n%s", err, out)
+			}
+		})
+	}
+}
