@@ -17,6 +17,7 @@ const chaosDepth = 24
 type chaosPort struct {
 	hal.Port
 	device *chaosDevice
+	bell   hal.Bell
 	rng    *rand.Rand
 
 	polls   int
@@ -60,6 +61,7 @@ func (p *chaosPort) Post(batch []hal.Descriptor) int {
 		}
 		d.Region, d.Flags = nil, d.Flags&^hal.Lazy
 		p.posts, p.blocked = append(p.posts, held[hal.Descriptor]{d, p.delay()}), false
+		p.bell.Ring() // it moves only when it is polled
 		if n := p.device.breaks; n > 0 && p.rng.IntN(n) == 0 {
 			p.Disconnect(d.Conn)
 			err := fmt.Errorf("%w: chaos has broken the connection, on device %s", hal.ErrPeerLost, p.device.info.Name)

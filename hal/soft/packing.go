@@ -111,6 +111,8 @@ func (p *Port) flush(c *conn) bool {
 	for i := range c.outbox[:n] {
 		if d := &c.outbox[i]; d.Op == hal.OpSend && d.Flags&hal.Signals == 0 {
 			p.packetDone(c, uint32(d.Cookie))
+		} else {
+			p.standby.Disarmed() // asking for a completion undoes the wire's Arm
 		}
 	}
 	c.outbox = slices.Delete(c.outbox, 0, n)

@@ -39,7 +39,7 @@ var boots = []struct{ name, flags, script string }{
 			setpriv --reuid 65534 --regid 65534 --clear-groups ./hwprobe check "\$@" 2>&1
 		END
 		sh $TMPDIR/poor --backend verbs | has 'locked memory (ulimit -l) is 64 KiB'
-		[ -z "$(sh $TMPDIR/poor | grep -v -e '^ok ' -e 'All is right between 2 ranks over shm')" ]
+		[ -z "$(sh $TMPDIR/poor | grep -v -e '^ok ' -e 'All is right between 2 ranks over shm' || true)" ]
 
 		unshare -m sh -c 'mount --bind /dev/null $(realpath /usr/lib/*/libibverbs.so.1); ./hwprobe list' | has 'apt-get install libibverbs1'
 
