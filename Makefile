@@ -17,18 +17,30 @@ export DOORBELL_TEST_RDMA65 := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/doorbell/r
 GOTEST := DOORBELL_TEST_ALL=1 go test -count=1 -timeout 10m $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"')
 LIBRARY = $(filter-out %/bench %/rig/softroce,$(shell go list ./...))
 
-.PHONY: build test test-plain test-race test-arm64 test-peers test-rig setup setup-peers setup-rig lint bench bench-softroce
+.PHONY: build test test-plain test-race test-backends test-arm64 test-peers test-rig setup setup-peers setup-rig lint bench bench-softroce
 
 build:
 	go build -o bin/ ./cmd/...
 
-test: test-plain test-race test-arm64 test-peers test-rig
+test: test-plain test-race test-backends test-arm64 test-peers test-rig
 
 test-plain: setup
 	$(GOTEST) $(LIBRARY)
 
 test-race: setup
 	$(GOTEST) -race $(LIBRARY)
+
+# The upper layers again: on tcp, between two hosts, and under chaos with each capability taken away in turn.
+LAYERS := ./events ./am ./queue ./dma ./coll
+BRIEFLY := -skip 'NeverComes|32Bits'
+test-backends: setup
+	DOORBELL_BACKEND=tcp $(GOTEST) -race $(LAYERS)
+	DOORBELL_BACKEND=tcp $(GOTEST) . -run 'KilledWith|NobodyIsLeft|StoppedPeer|SleepsOrComputes|IdleJob|NoAllocation/^window_[87]'
+	DOORBELL_TEST_ALL=1 go test -count=1 -exec '$(SUDO) $(CURDIR)/rig/hosts' $(BRIEFLY) ./hal/tcp $(LAYERS)
+	@set -e; seed=0; for without in '' order put get atomics events coherent order,put,get,atomics,events; do \
+		seed=$$((seed + 1)); echo "chaos with seed $$seed, without $${without:-nothing}"; \
+		DOORBELL_BACKEND=chaos DOORBELL_CHAOS_SEED=$$seed DOORBELL_CHAOS_WITHOUT=$$without RAPID_CHECKS=10 $(GOTEST) $(BRIEFLY) $(LAYERS); \
+	done
 
 test-arm64: setup
 	GOARCH=arm64 go vet ./...
@@ -41,7 +53,7 @@ test-rig: setup-rig
 	DOORBELL_TEST_ALL=1 go test -count=1 -timeout 20m ./rig/softroce
 
 setup:
-	$(call apt,gcc libc6-dev qemu-user-static libibverbs-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
+	$(call apt,gcc libc6-dev qemu-user-static libibverbs-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross iproute2 nftables)
 	@! command -v micromamba >/dev/null || [ -d $(DOORBELL_TEST_RDMA65)/include ] || \
 		micromamba create -y -q -p $(DOORBELL_TEST_RDMA65) -c conda-forge rdma-core=65
 

@@ -38,12 +38,15 @@ var suites = []suite{
 	{"worker", "Worker, against the best of Open MPI, MPICH and UCX", "worker", 1, func(name string) float64 { return workerGoals[name] }},
 	{"shared", "Shared, against MPI_THREAD_MULTIPLE", "shared", 1, func(string) float64 { return 1 }},
 	{"threads", "Shared from 8 goroutines, against MPI with 8 threads", "shared", 8, func(string) float64 { return 2 }},
+	{tcpSuite, "Worker over tcp, against Open MPI and UCX on the same link", "worker", 1, func(name string) float64 { return tcpCases[name].goal }},
 	{perftestSuite, "Worker over verbs, against perftest", "worker", 1, func(name string) float64 { return verbsCases[name].goal }},
 }
 
+func (s suite) networked() bool { return s.name == tcpSuite || s.name == perftestSuite }
+
 func (s suite) has(name string) bool {
-	if s.name == perftestSuite {
-		return verbsCases[name].goal > 0
+	if s.networked() {
+		return s.goal(name) > 0
 	}
 	return s.threads == 1 || strings.Contains(name, "-rate")
 }
@@ -52,7 +55,7 @@ func pickSuites(names string) (picked []suite, err error) {
 	for name := range strings.SplitSeq(strings.ToLower(names), ",") {
 		i := slices.IndexFunc(suites, func(s suite) bool { return s.name == strings.TrimSpace(name) })
 		if i < 0 {
-			return nil, fmt.Errorf("unknown suite %q; there are worker, shared, threads and perftest", name)
+			return nil, fmt.Errorf("unknown suite %q; there are worker, shared, threads, tcp and perftest", name)
 		}
 		picked = append(picked, suites[i])
 	}
@@ -62,5 +65,5 @@ func pickSuites(names string) (picked []suite, err error) {
 // crossesCores reports whether a case's time depends on the distance between the two cores.
 func (r *row) crossesCores() bool {
 	name := r.name
-	return r.suite.name != perftestSuite && !strings.HasPrefix(name, "put-") && !strings.HasPrefix(name, "get-") && !strings.HasPrefix(name, "fadd-")
+	return !r.suite.networked() && !strings.HasPrefix(name, "put-") && !strings.HasPrefix(name, "get-") && !strings.HasPrefix(name, "fadd-")
 }

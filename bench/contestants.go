@@ -38,6 +38,9 @@ func (f *field) contestants(s suite, name string, o options) []contestant {
 	if s.name == perftestSuite {
 		return f.verbsContestants(name, o.time)
 	}
+	if s.name == tcpSuite {
+		return f.tcpContestants(name, o.time)
+	}
 	offset, cases := strconv.Itoa(o.offset), []string{bareLine, name, bareLine}
 	threads := strconv.Itoa(s.threads)
 	all := []contestant{program("doorbell", nil, f.hwprobe, "bench", "--json", "--backend", "shm", "--api", s.api,
@@ -181,6 +184,10 @@ func parseUCX(kind string, out []byte) (value float64, unit string, err error) {
 	rate, rateErr := strconv.ParseFloat(fields[7], 64)
 	if strings.HasSuffix(kind, "-rate") {
 		return rate / 1e6, "Mop/s", rateErr
+	}
+	if strings.HasSuffix(kind, "-bw") {
+		mebibytes, err := strconv.ParseFloat(fields[5], 64)
+		return mebibytes * (1 << 20) / 1e9, "GB/s", err
 	}
 	return min(1e9/rate, median*1e3), "ns", errors.Join(medianErr, rateErr)
 }

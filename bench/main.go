@@ -14,6 +14,7 @@ import (
 	"log"
 	"os"
 	"os/signal"
+	"slices"
 	"strings"
 	"time"
 )
@@ -43,7 +44,7 @@ func main() {
 func parseFlags() (o options, err error) {
 	cases := flag.String("case", "", "the cases, with commas between (default: the headline ones)")
 	sweep := flag.Bool("sweep", false, "time each operation at sizes from 1 B to 64 MiB")
-	names := flag.String("suite", "worker,shared,threads", "the comparisons to make; perftest needs an RDMA device, and bin/hwprobe")
+	names := flag.String("suite", "worker,shared,threads", "the comparisons to make; there are also tcp, and perftest, which needs an RDMA device, and bin/hwprobe")
 	flag.IntVar(&o.rounds, "rounds", 5, "how often each contestant runs each case")
 	flag.DurationVar(&o.time, "time", 200*time.Millisecond, "how long one run times its case")
 	flag.IntVar(&o.offset, "offset", 0, "shift buffers and offsets by this many bytes")
@@ -71,6 +72,9 @@ func run(ctx context.Context, o options) error {
 		if field, err = install(ctx, o.from); err != nil {
 			return err
 		}
+	}
+	if hostsRig == "" && slices.ContainsFunc(o.suites, func(s suite) bool { return s.name == tcpSuite }) {
+		return enterRig(ctx)
 	}
 	var rows []*row
 	for _, s := range o.suites {

@@ -251,6 +251,7 @@ static void run(const char *name, double seconds)
 	int width = kind->streams && threads > 1 ? threads : 1;
 	size_t bytes = size * depth * width;
 
+	bool one_sided = kind->loop != send_pingpong && kind->loop != send_stream && kind->loop != barriers;
 	MPI_Info info;
 	MPI_Info_create(&info);
 	MPI_Info_set(info, "alloc_shared_noncontig", "true");
@@ -262,13 +263,15 @@ static void run(const char *name, double seconds)
 		for (int r = 0; r < 2; r++)
 			MPI_Win_shared_query(win, r, &(MPI_Aint){0}, &(int){0}, &lines[r]);
 		seconds = seconds < 0.03 ? seconds : 0.03;
-	} else {
+	} else if (one_sided) {
 		MPI_Win_allocate((bytes + offset + 4095) & ~(size_t)4095, 1, info, MPI_COMM_WORLD, &window, &win);
 	}
 	MPI_Info_free(&info);
-	MPI_Win_lock_all(MPI_MODE_NOCHECK, win);
-	memset(window, 0, kind->loop == line_pingpong ? 8 : bytes + offset);
-	window += offset;
+	if (one_sided) {
+		MPI_Win_lock_all(MPI_MODE_NOCHECK, win);
+		memset(window, 0, kind->loop == line_pingpong ? 8 : bytes + offset);
+		window += offset;
+	}
 	source = heap(bytes);
 	sink = heap(bytes);
 	for (size_t i = 0; i < bytes; i++)
@@ -276,18 +279,22 @@ static void run(const char *name, double seconds)
 	if (kind->result == SINK_0)
 		memcpy(window, source, bytes);
 	count = 0;
-	MPI_Win_sync(win);
+	if (one_sided)
+		MPI_Win_sync(win);
 	MPI_Barrier(MPI_COMM_WORLD);
 
 	double ns = measure(kind, width, seconds) / (depth * width * kind->trips);
 
-	MPI_Win_sync(win);
+	if (one_sided)
+		MPI_Win_sync(win);
 	if (kind->result == WINDOW_1 && rank == 1)
 		require(memcmp(window, source, bytes) == 0, "the window is wrong");
 	if ((kind->result == SINK_0 && rank == 0) || (kind->result == SINK_1 && rank == 1))
 		require(memcmp(sink, source, kind->result == SINK_0 ? bytes : size) == 0, "the data is wrong");
-	MPI_Win_unlock_all(win);
-	MPI_Win_free(&win);
+	if (one_sided) {
+		MPI_Win_unlock_all(win);
+		MPI_Win_free(&win);
+	}
 	free(source - offset);
 	free(sink - offset);
 	if (rank == 0) {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"strings"
 	"testing"
 
 	"github.com/doorbell/doorbell/hal"
@@ -70,6 +71,67 @@ func FuzzFrames(f *testing.F) {
 		}
 		if !bytes.Equal(all[:64], make([]byte, 64)) || !bytes.Equal(all[128:], all[:64]) {
 			t.Error("a frame reached outside the region")
+		}
+	})
+}
+
+type scripted struct {
+	NoRegions
+	wire *script
+}
+
+func (scripted) Info() hal.DeviceInfo {
+	return hal.DeviceInfo{Native: hal.CapOrder, Limits: hal.Limits{Inline: 4096, MaxSend: 4096}}
+}
+func (d scripted) NewPort(hal.Bell) (hal.Port, error) { return d.wire, nil }
+func (scripted) Close() error                         { return nil }
+
+// mirror is the handshake of a peer that is just like this end.
+type mirror struct{}
+
+func (mirror) Swap(_ context.Context, mine []byte) ([]byte, error) { return mine, nil }
+
+// A peer sends any bytes on one connection, in two packets that come in either order. The other connection goes on.
+func FuzzPackets(f *testing.F) {
+	record := func(k kind, body string) string {
+		return string(binary.LittleEndian.AppendUint32([]byte{byte(k), 0, 0, 0}, uint32(len(body)))) + body
+	}
+	hello := record(kindMessage, "\x07\x00\x00\x00\x00\x00\x00\x00hello")
+	f.Add([]byte(hello[:11]), []byte(hello[11:]), true)
+	f.Add([]byte(record(kindMessage, "cut")), []byte(hello), false)
+	f.Add([]byte("\x00\x00\x00\x00\xff\xff\xff\x7f"), []byte{}, false)
+	f.Add([]byte(record(kindCredit, "12345678")), []byte(record(kindRecall, "12345678")), true)
+	f.Add([]byte(record(kindLease, "12345678")), []byte(record(kindGoodbye, "")), false)
+	f.Fuzz(func(t *testing.T, first, second []byte, swapped bool) {
+		wire := new(script)
+		port, _ := Wrap(scripted{wire: wire}).NewPort(hal.NewBell())
+		defer port.Close()
+		p := port.(*Port)
+		if err := errors.Join(p.Connect(t.Context(), 0, mirror{}), p.Connect(t.Context(), 1, mirror{})); err != nil {
+			t.Fatal(err)
+		}
+		p.mu.Lock()
+		number := p.conn(0).expected
+		wire.frames = []hal.Completion{{Imm: number, Data: first}, {Imm: number + 1, Data: second}, {Conn: 1, Imm: p.conn(1).expected, Data: []byte(hello)}}
+		if swapped {
+			wire.frames[0], wire.frames[1] = wire.frames[1], wire.frames[0]
+		}
+		p.mu.Unlock()
+
+		heard, out := map[hal.Conn]string{}, make([]hal.Completion, 1)
+		for p.Poll(out) > 0 {
+			switch c := out[0]; {
+			case c.Kind == hal.Message:
+				heard[c.Conn] += string(c.Data)
+			case c.Kind == hal.Broken && (c.Conn != 0 || !errors.Is(c.Err, hal.ErrProtocol) && !errors.Is(c.Err, errGoodbye)):
+				t.Errorf("connection %d broke with %v", c.Conn, c.Err)
+			case c.Kind == hal.Broken:
+				heard[0] += "broken"
+			}
+		}
+		stream := string(first) + string(second)
+		if heard[1] != "hello" || stream == hello && heard[0] != "hello" || strings.HasPrefix(stream, record(kindMessage, "cut")) && heard[0] != "broken" {
+			t.Errorf("the connections gave %v", heard)
 		}
 	})
 }
