@@ -24,8 +24,7 @@ type Device interface {
 
 	// Deregister withdraws a region. When it returns, its key is stale and no
 	// peer can change its bytes, which keep their address and contents. The
-	// caller must not write to them during the call, nor have a descriptor
-	// outstanding that uses them. A second call returns ErrClosed.
+	// caller must not write to them during the call. A second call returns ErrClosed.
 	Deregister(r *Region) error
 
 	// Import checks the key of a region of a device on the same wire, this one

@@ -35,6 +35,16 @@ func anySlice(s *side) {
 	s.must(s.do(hal.Descriptor{Op: hal.OpPut, Remote: m.theirs, Offset: 1 << 16, Data: source, Region: m.mine}).Err)
 	s.must(s.do(hal.Descriptor{Op: hal.OpGet, Remote: m.theirs, Offset: 1 << 16, Data: sink}).Err)
 	s.expect(bytes.Equal(sink, source), "data moved between regions is wrong")
+
+	// Its region may be withdrawn while it moves.
+	m, data := s.expose(false, large, hal.ReadWrite), pattern(large, 2)
+	region, err := s.device.Register(data, hal.ReadOnly)
+	s.must(err)
+	cookie := s.post(hal.Descriptor{Op: hal.OpPut, Flags: hal.SignalRemote, Remote: m.theirs, Data: data})
+	s.must(s.device.Deregister(region))
+	s.must(s.wait(cookie).Err)
+	s.meet()
+	s.expect(bytes.Equal(m.mine.Bytes, data), "data whose region was withdrawn is wrong")
 }
 
 func readOnly(s *side) {

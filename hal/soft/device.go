@@ -36,6 +36,7 @@ func Wrap(wire hal.Device) hal.Device {
 	if d.bare.MaxTransfer < slotSize(d.bare) {
 		d.info.Native &^= oneSided
 	}
+	d.regions.deviceAtomics = d.info.Native&(hal.CapAtomics|hal.CapCoherent) == hal.CapAtomics
 	inline := max(hal.MinInline, min(d.bare.MaxSend, maxRecord)-recordHeader-Overhead)
 	d.info.Limits = hal.Limits{Inline: inline, MaxSend: inline}
 	return d
@@ -170,7 +171,7 @@ func (d *device) Close() error {
 	d.regions.Close()
 	var errs []error
 	for _, r := range d.pinned.clear() {
-		errs = append(errs, d.wire.Deregister(r))
+		errs = append(errs, d.wire.Deregister(r.Region))
 	}
 	return errors.Join(append(errs, d.wire.Close())...)
 }

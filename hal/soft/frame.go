@@ -96,6 +96,7 @@ const (
 	statusAlign
 	statusAccess
 	statusFull
+	statusMixed
 	statuses
 )
 
@@ -105,6 +106,7 @@ var statusErrors = [statuses]error{
 	statusAlign:  fmt.Errorf("%w: the word's address at the target is no multiple of 8", hal.ErrAlign),
 	statusAccess: fmt.Errorf("%w: the target's region is read-only", hal.ErrAccess),
 	statusFull:   fmt.Errorf("%w: the target has %d different events unpolled", hal.ErrFull, hal.MaxRaised),
+	statusMixed:  fmt.Errorf("%w: the region's atomics are left to NICs, and this rank's has none", hal.ErrUnusable),
 }
 
 func statusOf(err error) status {

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -34,13 +36,18 @@ func address(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(
 // that data in one moves with no copy. It is no cache: each stays pinned until its
 // user withdraws it.
 type pinned struct {
-	mu      sync.RWMutex
-	regions []*hal.Region
+	mu   sync.RWMutex
+	pins []*pin
+}
+
+type pin struct {
+	*hal.Region
+	users atomic.Int32 // pieces whose data it holds
 }
 
 // after returns the index of the first region that starts after b does.
 func (p *pinned) after(b []byte) int {
-	i, _ := slices.BinarySearchFunc(p.regions, address(b), func(r *hal.Region, at uintptr) int {
+	i, _ := slices.BinarySearchFunc(p.pins, address(b), func(r *pin, at uintptr) int {
 		return cmp.Or(cmp.Compare(address(r.Bytes), at), -1)
 	})
 	return i
@@ -49,34 +56,41 @@ func (p *pinned) after(b []byte) int {
 func (p *pinned) add(r *hal.Region) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.regions = slices.Insert(p.regions, p.after(r.Bytes), r)
+	p.pins = slices.Insert(p.pins, p.after(r.Bytes), &pin{Region: r})
 }
 
-func (p *pinned) remove(r *hal.Region) (found bool) {
+// remove returns once no piece uses r. Its transfer goes on without it.
+func (p *pinned) remove(r *hal.Region) bool {
+	var found *pin
 	p.mu.Lock()
-	defer p.mu.Unlock()
-	for i := p.after(r.Bytes) - 1; i >= 0 && !found; i-- {
-		if found = p.regions[i] == r; found {
-			p.regions = slices.Delete(p.regions, i, i+1)
+	for i := p.after(r.Bytes) - 1; i >= 0 && found == nil; i-- {
+		if p.pins[i].Region == r {
+			found = p.pins[i]
+			p.pins = slices.Delete(p.pins, i, i+1)
 		}
 	}
-	return found
+	p.mu.Unlock()
+	for found != nil && found.users.Load() > 0 {
+		time.Sleep(100 * time.Microsecond)
+	}
+	return found != nil
 }
 
-func (p *pinned) clear() (all []*hal.Region) {
+func (p *pinned) clear() (all []*pin) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	all, p.regions = p.regions, nil
+	all, p.pins = p.pins, nil
 	return all
 }
 
-// holding returns a region that the device can read b from, or write it to, or nil.
-func (p *pinned) holding(b []byte, write bool) *hal.Region {
+// borrow returns a region that the device can read b from, or write it to, or nil.
+func (p *pinned) borrow(b []byte, write bool) *pin {
 	p.mu.RLock()
 	defer p.mu.RUnlock()
 	if i := p.after(b) - 1; i >= 0 {
-		r := p.regions[i]
+		r := p.pins[i]
 		if address(b)+uintptr(len(b)) <= address(r.Bytes)+uintptr(len(r.Bytes)) && (!write || r.Access != hal.ReadOnly) {
+			r.users.Add(1)
 			return r
 		}
 	}

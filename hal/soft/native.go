@@ -45,6 +45,7 @@ type piece struct {
 	slot     *slot
 	sink     []byte      // where a get's slot is copied to
 	region   *hal.Region // registered for this piece
+	borrowed *pin        // or else a user's
 	holds    bool
 }
 
@@ -149,7 +150,9 @@ func (p *Port) cutPiece(c *conn, t *transfer) bool {
 	}
 	next := piece{transfer: t}
 	if get && n > 0 || n > p.limits.Inline || n > 0 && t.pieces > 0 {
-		d.Region = device.pinned.holding(d.Data[:n], get)
+		if next.borrowed = device.pinned.borrow(d.Data[:n], get); next.borrowed != nil {
+			d.Region = next.borrowed.Region
+		}
 	}
 	if d.Region == nil && n >= registerFrom && !t.bounce {
 		access := hal.Source
@@ -202,6 +205,12 @@ func (p *Port) pieceDone(c *conn, number, value uint64, err error) {
 	t := done.transfer
 	if t.value = value; t.err == nil {
 		t.err = err
+	}
+	if err != nil { // it may not have ended the lazy pieces before it
+		c.lazy, c.hurry = c.caps&hal.CapStrict != 0, true
+	}
+	if done.borrowed != nil {
+		done.borrowed.users.Add(-1)
 	}
 	if done.sink != nil && t.err == nil {
 		kernel.Copy(done.sink, done.slot.bytes[:done.size])
@@ -270,8 +279,7 @@ func (p *Port) recallPieces(c *conn, t *transfer) {
 			p.wire.Cancel(c.id, pieceCookie|number)
 			continue
 		}
-		// It may have been the one to end lazy pieces.
-		c.outbox, c.lazy, c.hurry = slices.Delete(c.outbox, i, i+1), c.caps&hal.CapStrict != 0, true
+		c.outbox = slices.Delete(c.outbox, i, i+1)
 		p.pieceDone(c, number, 0, hal.ErrCanceled)
 	}
 }

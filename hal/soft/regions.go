@@ -25,6 +25,9 @@ type Regions struct {
 	byID map[regionID]*hal.Region
 
 	grants grants
+
+	// deviceAtomics is set if the NIC has atomics that are not atomic with the CPU's.
+	deviceAtomics bool
 }
 
 // regionID is random, so that an old key matches nothing in a restarted process.
@@ -116,6 +119,9 @@ func (t *Regions) apply(op hal.Op, id regionID, offset, operand, compare uint64)
 	mem, s := t.find(op, id, offset, 8)
 	if s != statusOK {
 		return 0, s
+	}
+	if t.deviceAtomics && t.byID[id].Access == hal.DeviceAtomics {
+		return 0, statusMixed
 	}
 	if uintptr(unsafe.Pointer(&mem[0]))%8 != 0 {
 		return 0, statusAlign

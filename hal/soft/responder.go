@@ -77,7 +77,9 @@ func (p *Port) take(c *conn, in *hal.Completion) error {
 	case in.Kind == hal.Broken:
 		return in.Err
 	case in.Cookie&pieceCookie != 0:
-		p.pieceDone(c, in.Cookie&^pieceCookie, in.Value, in.Err)
+		if p.pieceDone(c, in.Cookie&^pieceCookie, in.Value, in.Err); c.hurry {
+			p.schedule(c)
+		}
 	case in.Err == nil: // else a Broken follows, after the peer's last messages
 		p.packetDone(c, uint32(in.Cookie))
 	}

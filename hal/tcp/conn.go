@@ -39,7 +39,8 @@ func (c *conn) send(batch []hal.Descriptor) (n int) {
 	}
 	written, err := unix.Writev(c.fd, c.parts[:2*n])
 	if err != nil && !errors.Is(err, unix.EAGAIN) {
-		return n // receive reports it, after the peer's last messages
+		_ = unix.Shutdown(c.fd, unix.SHUT_RDWR) // so that receive reports it, after the peer's last messages
+		return n
 	}
 	for _, part := range c.parts[:2*n] {
 		c.out = append(c.out, part[min(max(written, 0), len(part)):]...)
@@ -52,7 +53,7 @@ func (c *conn) send(batch []hal.Descriptor) (n int) {
 func (c *conn) resume() bool {
 	written, err := unix.Write(c.fd, c.out)
 	if err != nil && !errors.Is(err, unix.EAGAIN) {
-		written = len(c.out)
+		written, _ = len(c.out), unix.Shutdown(c.fd, unix.SHUT_RDWR)
 	}
 	c.out = c.out[:copy(c.out, c.out[max(written, 0):])]
 	return len(c.out) == 0

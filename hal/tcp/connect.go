@@ -62,7 +62,7 @@ func (d *device) meet(ctx context.Context, h hal.Handshake) (*net.TCPConn, error
 // to another host, so those count only if the peer has no others.
 func (d *device) candidates(theirs []netip.Addr) []netip.Addr {
 	foreign := slices.DeleteFunc(slices.Clone(theirs), func(a netip.Addr) bool {
-		return slices.ContainsFunc(d.local, func(p netip.Prefix) bool { return p.Addr() == a })
+		return a.IsLoopback() || slices.ContainsFunc(d.local, func(p netip.Prefix) bool { return p.Addr() == a })
 	})
 	if len(foreign) > 0 {
 		theirs = foreign

@@ -103,6 +103,9 @@ func (p *wirePort) attach(c *conn, mine rcwire.Address, encoded []byte) error {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if c.broken {
+		return fmt.Errorf("%w: %s: the connection failed as it was made", hal.ErrPeerLost, d.info.Name)
+	}
 	p.conns = append(p.conns, make([]*conn, max(0, int(c.id)+1-len(p.conns)))...)
 	c.peer, p.conns[c.id] = peer, c
 	return nil
@@ -119,6 +122,9 @@ func (p *wirePort) Disconnect(id hal.Conn) {
 // destroy first lets the queue pair flush. Some providers otherwise drop its
 // completions, and with them buffers of the shared receive queue.
 func (p *wirePort) destroy(c *conn) error {
+	if p.byQP[c.qp.Number] != c {
+		return nil // it broke and was disconnected while Connect still ran
+	}
 	if c.broken = true; p.conn(c.id) == c {
 		if c.qp.Halt() == nil {
 			p.add(c, &ibv.Request{Opcode: ibv.Write, Flags: ibv.Signaled}, work{})

@@ -12,6 +12,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/hal/soft"
 	"github.com/doorbell/doorbell/internal/ibv"
@@ -114,7 +116,7 @@ func (d *device) findPartition() error {
 
 // findInline has to try, since a device does not say how much it can send inline.
 func (d *device) findInline() int {
-	queues, err := d.context.NewQueues(1, func() {})
+	queues, err := d.context.NewQueues(1, 1, func() {})
 	if err != nil {
 		return 0 // a port will say what is wrong
 	}
@@ -137,6 +139,9 @@ type registration struct {
 }
 
 var registrations = sync.Pool{New: func() any { return new(registration) }}
+
+// stuck keeps the memory that a device would not give back from being reused.
+var stuck sync.Map
 
 func (d *device) Register(buf []byte, access hal.Access) (*hal.Region, error) {
 	if limit := d.context.Attr.MaxRegion; uint64(len(buf)) > limit {
@@ -162,7 +167,9 @@ func (d *device) Register(buf []byte, access hal.Access) (*hal.Region, error) {
 
 func (d *device) Deregister(region *hal.Region) error {
 	r := region.Handle.(*registration)
-	if err := r.mr.Deregister(); err != nil {
+	err := r.mr.Deregister()
+	if err != nil && !errors.Is(err, unix.EIO) { // which means that the device has gone
+		stuck.Store(r, nil)
 		return err
 	}
 	if r.pinner.Unpin(); region.Key == nil {

@@ -153,6 +153,21 @@ func TestTheNICRefusesAForgedKey(t *testing.T) {
 	}
 }
 
+func TestTheCompletionQueueGrows(t *testing.T) {
+	d := bare(t, hal.Options{"connections": "1"})
+	a, b := pair(t, d)
+	for conn := hal.Conn(1); conn < 5; conn++ {
+		near, far := haltest.Loop()
+		done := make(chan error)
+		go func() { done <- b.Connect(t.Context(), conn, far) }()
+		if err := errors.Join(a.Connect(t.Context(), conn, near), <-done); err != nil {
+			t.Fatal(err)
+		}
+		a.Post([]hal.Descriptor{{Conn: conn}})
+	}
+	await(t, b, hal.Message, 4)
+}
+
 func TestOptionsReachTheDevice(t *testing.T) {
 	t.Run("link-local GID", func(t *testing.T) {
 		d := bare(t, hal.Options{"port": "1", "gid_index": "0", "pkey": "0x7FFF", "sl": "3", "traffic_class": "104", "ack_timeout": "17"})

@@ -10,6 +10,7 @@ const (
 	trafficClass
 	ackTimeout
 	receiveBuffers
+	connections
 	settingCount
 
 	unset = -1
@@ -26,6 +27,7 @@ var settings = [settingCount]struct {
 	trafficClass:   {hal.Option{Name: "traffic_class", Help: "the traffic class: on RoCE v2, the DSCP times 4"}, 0, 255, 0},
 	ackTimeout:     {hal.Option{Name: "ack_timeout", Help: "a lost packet is sent again after 4.096 µs times 2 to this power"}, 8, 24, 16},
 	receiveBuffers: {hal.Option{Name: "receive_buffers", Help: "how many buffers of 8 KiB each Worker receives into"}, 8, 16384, 128},
+	connections:    {hal.Option{Name: "connections", Help: "how many each Worker has room for at first; some NICs cannot add more"}, 1, 65536, 63},
 }
 
 // options holds each setting's value.

@@ -64,7 +64,7 @@ func (p *wirePort) setUp() (err error) {
 	if p.private, err = d.context.Register(p.memory[page:], ibv.LocalWrite); err != nil {
 		return err
 	}
-	if p.queues, err = d.context.NewQueues(receives, p.bell.Ring); err != nil {
+	if p.queues, err = d.context.NewQueues(receives, receives+d.options[connections]*sendDepth, p.bell.Ring); err != nil {
 		return err
 	}
 	for word := range atomicWords {

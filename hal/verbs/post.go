@@ -32,8 +32,9 @@ func (p *wirePort) Post(batch []hal.Descriptor) (n int) {
 			p.queues.Post(p.refused)
 		}
 		// One read makes all the puts before it visible, so only the last of a run needs one.
+		// Large ones get their own, so that their progress shows.
 		d := &batch[n]
-		covered := n+1 < len(batch) && batch[n+1].Conn == d.Conn && batch[n+1].Op == hal.OpPut && batch[n+1].Flags&hal.Lazy == 0
+		covered := len(d.Data) <= rcwire.FrameSize && n+1 < len(batch) && batch[n+1].Conn == d.Conn && batch[n+1].Op == hal.OpPut && batch[n+1].Flags&hal.Lazy == 0
 		if !p.prepare(d, covered) {
 			break
 		}

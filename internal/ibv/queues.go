@@ -43,7 +43,7 @@ type buffers struct {
 var vector atomic.Int32
 
 // NewQueues creates the queues. After an Arm, the next completion calls wake on a goroutine.
-func (c *Context) NewQueues(receives int, wake func()) (_ *Queues, err error) {
+func (c *Context) NewQueues(receives, completions int, wake func()) (_ *Queues, err error) {
 	q := &Queues{context: c, io: new(buffers)}
 	defer func() {
 		if err != nil {
@@ -54,7 +54,7 @@ func (c *Context) NewQueues(receives int, wake func()) (_ *Queues, err error) {
 	if q.channel, errno = C.db_create_comp_channel(c.context); q.channel == nil {
 		return nil, failed("ibv_create_comp_channel", errno)
 	}
-	if q.cq, errno = C.db_create_cq(c.context, C.int(receives), nil, q.channel, C.int(vector.Add(1))%max(1, c.context.num_comp_vectors)); q.cq == nil {
+	if q.cq, errno = C.db_create_cq(c.context, C.int(min(completions, c.Attr.MaxCompletions)), nil, q.channel, C.int(vector.Add(1))%max(1, c.context.num_comp_vectors)); q.cq == nil {
 		return nil, failed("ibv_create_cq", errno)
 	}
 	attr := C.struct_db_srq_init_attr{attr: C.struct_db_srq_attr{max_wr: C.uint32_t(receives), max_sge: 1}}
@@ -99,7 +99,10 @@ func (q *Queues) Reserve(n int) error {
 	if n <= int(q.cq.cqe) {
 		return nil
 	}
-	return Explain(check("ibv_resize_cq", C.db_resize_cq(q.cq, C.int(min(limit, max(n, 2*int(q.cq.cqe)))))))
+	if err := check("ibv_resize_cq", C.db_resize_cq(q.cq, C.int(min(limit, max(n, 2*int(q.cq.cqe)))))); err != nil {
+		return fmt.Errorf("a completion queue of %d entries cannot grow; raise DOORBELL_CONNECTIONS: %w", q.cq.cqe, Explain(err))
+	}
+	return nil
 }
 
 // Arm asks for one call of wake. Poll once more after it.

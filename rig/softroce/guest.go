@@ -13,6 +13,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"strconv"
 	"strings"
 	"sync"
@@ -177,7 +178,7 @@ func (o options) qemuArgs(kernel, dir string, guest int) (args []string) {
 		cable = "socket,id=cable,fd=3"
 	}
 	return append(args,
-		"-accel", accelerator, "-cpu", "max", "-smp", "2", "-m", "2G",
+		"-accel", accelerator, "-cpu", "max", "-smp", strconv.Itoa(min(max(runtime.NumCPU()/o.guests, 1), 4)), "-m", "2G",
 		"-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio",
 		"-kernel", kernel+"/vmlinuz", "-initrd", kernel+"/initrd",
 		"-append", fmt.Sprintf("console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable GUEST=%d ADDRESS=%s MTU=%d", guest, address(guest), o.mtus[guest%len(o.mtus)]),

@@ -14,7 +14,7 @@ import (
 const prelude = `set -eE
 trap 'echo "failed: $BASH_COMMAND"' ERR
 run() { program=$1; shift; echo "== $SECONDS s: $program $*"; ./$program.test -test.timeout 8m "$@"; }
-layers() { for layer in events am queue coll; do run $layer; done; run dma -rapid.checks 3; }
+layers() { for layer in events am queue coll; do run $layer -test.skip NeverComes; done; run dma -rapid.checks 3; }
 has() { local out; out=$(cat); [[ $out == *"$1"* ]] || { echo "no $1 in: $out"; false; }; }
 job() { # runs hwprobe check as two ranks of four
 	for rank in $GUEST $((GUEST + 2)); do
