@@ -27,9 +27,13 @@ type conn struct {
 	depth  int
 	broken bool
 
+	stalls  int // the watchdog's checks since oldest was other than watched
+	watched uint32
+
 	works     fifo.Queue[work] // the send queue; a completion ends all up to its own
 	oldest    uint32           // the number of the first of them
 	quiet     int              // works since one was signalled
+	signalled int              // how many of them will complete
 	unflushed fifo.Queue[hal.Ticket]
 }
 

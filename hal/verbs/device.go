@@ -35,6 +35,8 @@ type device struct {
 	mu       sync.Mutex
 	ports    map[*wirePort]struct{}
 	portDown *time.Timer
+	closing  chan struct{}
+	watchdog sync.WaitGroup
 }
 
 // try opens the device, to learn whether that works and what it can do.
@@ -82,13 +84,13 @@ func openBare(c candidate, o options) (d *device, err error) {
 	if err := ibv.Load(); err != nil {
 		return nil, err
 	}
-	d = &device{info: c.info, options: o, software: c.software, gid: c.gid.Address.As16(), ports: make(map[*wirePort]struct{})}
+	d = &device{info: c.info, options: o, software: c.software, gid: c.gid.Address.As16(), ports: make(map[*wirePort]struct{}), closing: make(chan struct{})}
 	if d.context, err = ibv.Open(c.info.Name); err != nil {
 		return nil, err
 	}
 	d.path = ibv.Path{
 		Port: c.port.Number, GIDIndex: c.gid.Index, ServiceLevel: o[serviceLevel], TrafficClass: o[trafficClass],
-		Timeout: o[ackTimeout], ReadsIn: min(d.context.Attr.MaxReadsIn, 16), Atomics: d.context.Attr.Atomics,
+		Timeout: o[ackTimeout], Forever: c.software, ReadsIn: min(d.context.Attr.MaxReadsIn, 16), Atomics: d.context.Attr.Atomics,
 	}
 	if d.link, err = d.context.Port(c.port.Number); err == nil {
 		err = errors.Join(d.findPartition(), d.context.Watch(d.event))
@@ -98,6 +100,9 @@ func openBare(c candidate, o options) (d *device, err error) {
 	}
 	d.info.Native = caps(d.context.Attr)
 	d.info.Limits = hal.Limits{Inline: d.findInline(), MaxSend: rcwire.FrameSize, MaxTransfer: d.link.MaxMessage}
+	if d.software {
+		d.watchdog.Go(d.watch)
+	}
 	return d, nil
 }
 
@@ -230,6 +235,8 @@ func (d *device) failAll(reason string) {
 }
 
 func (d *device) Close() error {
+	close(d.closing)
+	d.watchdog.Wait()
 	err := d.context.Close()
 	if d.portDown != nil {
 		d.portDown.Stop()

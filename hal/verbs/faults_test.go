@@ -23,7 +23,7 @@ import (
 // cutOff has ranks 0 and 2 on the first host, and 1 and 3 on the second, which calls cut.
 func cutOff(t *testing.T, cut func(r *Rank)) {
 	t.Setenv("DOORBELL_BACKEND", "verbs")
-	t.Setenv("DOORBELL_PEER_TIMEOUT", "10s")
+	t.Setenv("DOORBELL_PEER_TIMEOUT", "15s")
 	Run(t, 4, func(r *Rank) {
 		const size = 8 << 20
 		mine, all := r.Expose("window", size)
@@ -59,7 +59,7 @@ func stream(r *Rank, put transfer, size int) {
 	for data := make([]byte, size); ; {
 		if err := put(r.Ctx, 0, data); err != nil {
 			Is(err, doorbell.ErrPeerLost)
-			Expect(strings.Contains(err.Error(), "rank 1") && strings.Contains(err.Error(), "no answer for 1.9s"), "the error is %q", err)
+			Expect(strings.Contains(err.Error(), "rank 1") && strings.Contains(err.Error(), "no answer for 5.6s"), "the error is %q", err)
 			return
 		}
 	}

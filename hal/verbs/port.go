@@ -166,7 +166,7 @@ func (p *wirePort) received(wc *ibv.Completion) {
 func (p *wirePort) explain(wc *ibv.Completion) string {
 	switch status, vendor := wc.Status(); status {
 	case ibv.RetryExceeded:
-		return fmt.Sprintf("no answer for %v: the peer has gone, or the two NICs cannot reach each other", p.device.retryTime().Round(1e8))
+		return noAnswer(p.device.retryTime())
 	case ibv.Flushed:
 		return "the connection has failed at one end"
 	default:
@@ -192,7 +192,9 @@ func (p *wirePort) failWhere(affected func(*conn) bool, reason string) {
 			p.fail(c, reason)
 		}
 	}
-	p.bell.Ring()
+	if p.cq.Len()+len(p.spent) > 0 {
+		p.bell.Ring()
+	}
 }
 
 func (p *wirePort) Cancel(hal.Conn, uint64) {}

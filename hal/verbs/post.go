@@ -16,9 +16,10 @@ const sendBit = 1 << 63
 
 // work is a request in a send queue.
 type work struct {
-	ticket hal.Ticket
-	op     hal.Op
-	word   int // where an atomic's result lands
+	ticket    hal.Ticket
+	op        hal.Op
+	signalled bool
+	word      int // where an atomic's result lands
 }
 
 func (p *wirePort) Post(batch []hal.Descriptor) (n int) {
@@ -108,7 +109,8 @@ func (p *wirePort) prepare(d *hal.Descriptor, covered bool) bool {
 // add signals often enough for the send queue never to fill with requests that will not complete.
 func (p *wirePort) add(c *conn, r *ibv.Request, w work) {
 	if c.quiet++; r.Flags&ibv.Signaled != 0 || c.quiet >= c.depth/4 {
-		r.Flags, c.quiet = r.Flags|ibv.Signaled, 0
+		r.Flags, c.quiet, w.signalled = r.Flags|ibv.Signaled, 0, true
+		c.signalled++
 	}
 	r.ID = sendBit | uint64(c.id)<<32 | uint64(c.oldest+uint32(c.works.Len()))
 	c.works.Push(w)
@@ -142,6 +144,9 @@ func (p *wirePort) sent(wc *ibv.Completion) {
 func (p *wirePort) retire(c *conn, n int) {
 	for ; n > 0; n, c.oldest = n-1, c.oldest+1 {
 		w := c.works.Pop()
+		if w.signalled {
+			c.signalled--
+		}
 		var value uint64
 		if w.word != 0 {
 			value = binary.NativeEndian.Uint64(p.word(w.word))

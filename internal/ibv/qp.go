@@ -41,6 +41,7 @@ type Path struct {
 
 	// An unacknowledged packet is sent again after 4.096 µs << Timeout, up to Retries times.
 	Timeout int
+	Forever bool // on soft-RoCE
 }
 
 // Retries is one short of what the field allows, which soft-RoCE takes to mean for ever.
@@ -61,6 +62,9 @@ func (qp *QP) Connect(p Path) error {
 		max_rd_atomic: C.uint8_t(p.ReadsOut), max_dest_rd_atomic: C.uint8_t(p.ReadsIn),
 		min_rnr_timer: rnrTimer, rnr_retry: rnrForever, timeout: C.uint8_t(p.Timeout), retry_cnt: Retries,
 		ah_attr: C.struct_db_ah_attr{dlid: C.uint16_t(p.LID), sl: C.uint8_t(p.ServiceLevel), port_num: C.uint8_t(p.Port)},
+	}
+	if p.Forever {
+		a.retry_cnt++
 	}
 	if p.Atomics {
 		a.qp_access_flags |= RemoteAtomic

@@ -59,13 +59,11 @@ var boots = []struct{ name, flags, script string }{
 
 	{"loss and reordering", "-guests 2", `
 		tc qdisc add dev eth0 root netem loss 1% delay 1ms reorder 99%
-		export DOORBELL_ACK_TIMEOUT=14
 		run doorbell -test.run 'SizesAroundAnMTU'
 		run queue -test.run 'GoroutinesKeepTheirOrder'
 		run dma -test.run 'AtomicsSumExactly/device/worker'
 		[ "$(cat /sys/class/infiniband/rxe0/ports/1/hw_counters/out_of_seq_request)" -gt 0 ]
 		tc qdisc del dev eth0 root
-		unset DOORBELL_ACK_TIMEOUT
 		run verbs -test.run LinkGoesDown`},
 }
 
