@@ -85,10 +85,14 @@ func (p *wirePort) create(id hal.Conn) (*conn, rcwire.Address, error) {
 	}
 	p.byQP[c.qp.Number] = c
 	// A random first number keeps out late packets for an earlier user of this queue pair's number.
-	return c, rcwire.Address{
+	address := rcwire.Address{
 		QP: c.qp.Number, PSN: rand.Uint32N(1 << 24), GID: d.gid, LID: link.LID, MTU: uint16(link.MTU), ReadsIn: uint8(d.path.ReadsIn),
-		NeedsGRH: link.Ethernet || link.NeedsGRH, FlushAddr: ibv.Address(p.memory), FlushKey: p.public.RKey,
-	}, nil
+		NeedsGRH: link.Ethernet || link.NeedsGRH, FlushKey: p.public.RKey,
+	}
+	if !d.software { // whose CPU stores a write before it acknowledges it
+		address.FlushAddr = ibv.Address(p.memory)
+	}
+	return c, address, nil
 }
 
 func (p *wirePort) attach(c *conn, mine rcwire.Address, encoded []byte) error {

@@ -101,6 +101,7 @@ func openBare(c candidate, o options) (d *device, err error) {
 	d.info.Native = caps(d.context.Attr)
 	d.info.Limits = hal.Limits{Inline: d.findInline(), MaxSend: rcwire.FrameSize, MaxTransfer: d.link.MaxMessage}
 	if d.software {
+		d.info.Limits.MaxTransfer = watchedTransfer
 		d.watchdog.Go(d.watch)
 	}
 	return d, nil

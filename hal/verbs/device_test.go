@@ -19,9 +19,11 @@ import (
 	"github.com/doorbell/doorbell/internal/testproc"
 )
 
-var real = driver{"/sys"}
+var real = driver{root: "/sys"}
 
 func TestConformance(t *testing.T) { haltest.Run(t, real, nil) }
+
+func TestAsARealNIC(t *testing.T) { haltest.Run(t, driver{root: "/sys", asHardware: true}, nil) }
 
 func must[T any](v T, err error) T {
 	if err != nil {
@@ -122,6 +124,7 @@ func TestSendsThatMeetTooFewBuffers(t *testing.T) {
 
 func TestOneCallAndOneFlushPerBatch(t *testing.T) {
 	d := bare(t, nil)
+	d.software = false
 	a, _ := pair(t, d)
 	source, target := register(t, d, 8), register(t, d, 8)
 	batch := make([]hal.Descriptor, 32)

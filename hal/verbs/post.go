@@ -93,6 +93,11 @@ func (p *wirePort) prepare(d *hal.Descriptor, covered bool) bool {
 
 	// A write's completion says that the far NIC has it. Only a read after it says that the far CPU sees it.
 	flush := d.Op == hal.OpPut && d.Flags&hal.SignalRemote != 0 && d.Flags&hal.Lazy == 0
+	if flush && c.peer.FlushAddr == 0 {
+		if flush = false; !covered || c.works.Len()+4 > c.depth {
+			r.Flags |= ibv.Signaled
+		}
+	}
 	if flush && r.Opcode == ibv.Write && len(d.Data) == 0 {
 		w.op = hal.OpGet // the read alone will do
 	} else if p.add(c, &r, w); !flush || covered && c.works.Len()+3 <= c.depth {
@@ -155,7 +160,7 @@ func (p *wirePort) retire(c *conn, n int) {
 		if c.broken {
 			continue
 		}
-		if w.op == hal.OpPut {
+		if w.op == hal.OpPut && c.peer.FlushAddr != 0 {
 			if p.cq.Reusable(&w.ticket); w.ticket.Owed != 0 {
 				c.unflushed.Push(w.ticket)
 			}

@@ -16,7 +16,12 @@ import (
 
 func init() { hal.Register(driver{root: "/sys"}) }
 
-type driver struct{ root string }
+type driver struct {
+	root string
+
+	// asHardware has soft-RoCE take the paths of a real NIC, so that tests reach them.
+	asHardware bool
+}
 
 func (driver) Info() hal.DriverInfo {
 	info := hal.DriverInfo{Name: "verbs", Priority: 60}
@@ -140,6 +145,7 @@ func (d driver) Open(name string, given hal.Options) (hal.Device, error) {
 		case c.info.Unusable != "":
 			return nil, fmt.Errorf("%w: %s: %s", hal.ErrUnusable, name, c.info.Unusable)
 		default:
+			c.software = c.software && !d.asHardware
 			return open(c, o)
 		}
 	}

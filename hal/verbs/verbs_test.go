@@ -72,8 +72,8 @@ func TestNearestDeviceFirstAndEFALeftAlone(t *testing.T) {
 		}
 	}
 	write("efa_0", "device/modalias", "pci:v00001D0Fd0000EFA2sv00001D0F")
-	_, probeErr := driver{root}.Probe(nil)
-	_, openErr := driver{root}.Open("efa_0", nil)
+	_, probeErr := driver{root: root}.Probe(nil)
+	_, openErr := driver{root: root}.Open("efa_0", nil)
 	if !strings.Contains(fmt.Sprint(probeErr), "needs the efa backend") || !strings.Contains(fmt.Sprint(openErr), "needs the efa backend") {
 		t.Errorf("an EFA device gave %v, and %v", probeErr, openErr)
 	}
@@ -83,7 +83,7 @@ func TestNearestDeviceFirstAndEFALeftAlone(t *testing.T) {
 		write(device, "ports/1/rate", c[1]+" Gb/sec")
 		write(device, "ports/1/state", "4: ACTIVE")
 	}
-	infos, err := driver{root}.Probe(nil)
+	infos, err := driver{root: root}.Probe(nil)
 	if err != nil || len(infos) != 3 || infos[0].Name != "c_best" || infos[1].Name != "b_slow" {
 		t.Errorf("got %+v, %v", infos, err)
 	}

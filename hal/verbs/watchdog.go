@@ -14,7 +14,12 @@ import (
 // and a connection fails instead when nothing has completed for this many timeouts.
 const stallTimeouts = 3 * (ibv.Retries + 1)
 
-const stallChecks = 4
+const (
+	stallChecks = 4
+
+	// watchedTransfer is small enough to complete between two checks, under loss too.
+	watchedTransfer = 64 << 10
+)
 
 func (d *device) stallTime() time.Duration { return (4096 << d.path.Timeout) * stallTimeouts }
 

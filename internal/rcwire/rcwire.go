@@ -6,8 +6,8 @@
 //
 //   - A message is a SEND with immediate, of at most [FrameSize] bytes.
 //   - A put is an RDMA WRITE. With an immediate it raises that destination event.
-//   - A put is known to be visible once a later READ or atomic has completed. If
-//     none is due, the origin reads the byte that the peer's Address offers.
+//   - A put to a NIC is known to be visible once a later READ or atomic has completed.
+//     If none is due, the origin reads the byte that the peer's Address offers.
 //   - Gets and atomics are the transport's own, at the addresses of a [Key].
 package rcwire
 
@@ -49,7 +49,7 @@ type Address struct {
 	MTU       uint16 // the largest that it can take; the smaller end's is used
 	ReadsIn   uint8  // how many reads and atomics it serves at once
 	NeedsGRH  bool
-	FlushAddr uint64 // a byte that the peer may read
+	FlushAddr uint64 // a byte that the peer may read, or 0 if a WRITE is visible once it is acknowledged
 	FlushKey  uint32
 }
 

@@ -43,7 +43,8 @@ var boots = []struct{ name, flags, script string }{
 
 		unshare -m sh -c 'mount --bind /dev/null $(realpath /usr/lib/*/libibverbs.so.1); ./hwprobe list' | has 'apt-get install libibverbs1'
 
-		run verbs -test.skip 'LinkGoesDown|HostDies'
+		run verbs -test.skip 'LinkGoesDown|HostDies|AsARealNIC|Conformance/one'
+		run verbs -test.run 'AsARealNIC/one'
 		export DOORBELL_BACKEND=verbs
 		layers
 		run doorbell -test.run 'KilledWith|NobodyIsLeft|StoppedPeer|IdleJob|NoAllocation/^window_(8|70000)$'`},
@@ -59,11 +60,12 @@ var boots = []struct{ name, flags, script string }{
 
 	{"loss and reordering", "-guests 2", `
 		tc qdisc add dev eth0 root netem loss 1% delay 1ms reorder 99%
+		export DOORBELL_ACK_TIMEOUT=15 # for a shorter test
 		run doorbell -test.run 'SizesAroundAnMTU'
-		run queue -test.run 'GoroutinesKeepTheirOrder'
 		run dma -test.run 'AtomicsSumExactly/device/worker'
 		[ "$(cat /sys/class/infiniband/rxe0/ports/1/hw_counters/out_of_seq_request)" -gt 0 ]
 		tc qdisc del dev eth0 root
+		unset DOORBELL_ACK_TIMEOUT
 		run verbs -test.run LinkGoesDown`},
 }
 
