@@ -90,9 +90,9 @@ func kvmWorks(ctx context.Context, kernel string) bool {
 	return works
 }
 
-// boot runs the guests to their end. A socket pair is their cable, so they touch no network here.
+// boot runs the guests to their end. They touch no network here.
 func boot(ctx context.Context, kernel string, o options) (code int, err error) {
-	cable, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	plugs, err := newCable()
 	if err != nil {
 		return 0, err
 	}
@@ -102,9 +102,8 @@ func boot(ctx context.Context, kernel string, o options) (code int, err error) {
 	var first sync.Once
 	for guest := range o.guests {
 		guests.Go(func() {
-			plug := os.NewFile(uintptr(cable[guest]), "cable")
-			defer plug.Close()
-			if c, e := runGuest(ctx, kernel, o, guest, plug); c != 0 || e != nil {
+			defer plugs[guest].Close()
+			if c, e := runGuest(ctx, kernel, o, guest, plugs[guest]); c != 0 || e != nil {
 				first.Do(func() {
 					code, err = c, e
 					time.AfterFunc(grace, func() { cancel(errors.New("the other guest has failed")) })
