@@ -138,7 +138,15 @@ func (f *field) runUCX(ctx context.Context, kind string, test []string, duration
 
 // pair runs a server and a client on the cores that the other contestants use, and
 // returns what the client printed. command gets the port, and the core of each.
-func pair(ctx context.Context, env []string, command func(port, core string) (server, client []string)) ([]byte, error) {
+func pair(ctx context.Context, env []string, command func(port, core string) (server, client []string)) (out []byte, err error) {
+	// The port may be taken by the time that the server wants it.
+	for tries := 0; tries == 0 || err != nil && tries < 3; tries++ {
+		out, err = pairOnce(ctx, env, command)
+	}
+	return out, err
+}
+
+func pairOnce(ctx context.Context, env []string, command func(port, core string) (server, client []string)) ([]byte, error) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return nil, err

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"strings"
 	"sync"
 	"time"
 
@@ -13,8 +14,8 @@ import (
 )
 
 // port keeps its sockets out of Go's poller, which would wake a thread for every
-// packet even while the owner polls. They are in an epoll of their own, and that is
-// in a second, which Go watches and which listens to the first only when armed.
+// packet even while the owner polls. They are in an epoll of their own, and while the
+// port is armed that is in a second, which Go watches.
 type port struct {
 	device  *device
 	sockets int
@@ -24,7 +25,6 @@ type port struct {
 
 	mu      sync.Mutex // for Connect; the owner finds it free
 	conns   map[hal.Conn]*conn
-	only    *conn              // set if there is just one, which needs no epoll
 	waiting map[*conn]struct{} // for their sends to be acknowledged
 	cq      hal.CQ
 	ready   [64]unix.EpollEvent
@@ -35,25 +35,20 @@ func (d *device) NewPort(bell hal.Bell) (hal.Port, error) {
 	var err, alarmErr error
 	p.sockets, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	p.alarmFD, alarmErr = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
-	if err = errors.Join(err, alarmErr, unix.SetNonblock(p.alarmFD, true), p.setAlarm(unix.EPOLL_CTL_ADD)); err != nil {
+	if err = errors.Join(err, alarmErr, unix.SetNonblock(p.alarmFD, true)); err != nil {
 		_, _ = unix.Close(p.sockets), unix.Close(p.alarmFD) // one that was not made is -1
 		return nil, os.NewSyscallError("epoll", err)
 	}
 	p.alarm = os.NewFile(uintptr(p.alarmFD), "alarm")
 	raw, _ := p.alarm.SyscallConn() // the file is open
 	p.watcher.Go(func() {
-		rung := make([]unix.EpollEvent, 1)
 		_ = raw.Read(func(fd uintptr) bool { // until the file is closed
-			_, _ = unix.EpollWait(int(fd), rung, 0) // which disarms it
+			_ = unix.EpollCtl(int(fd), unix.EPOLL_CTL_DEL, p.sockets, nil) // unless it was never armed
 			bell.Ring()
 			return false
 		})
 	})
 	return p, nil
-}
-
-func (p *port) setAlarm(op int) error {
-	return unix.EpollCtl(p.alarmFD, op, p.sockets, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT})
 }
 
 func (p *port) Connect(ctx context.Context, id hal.Conn, h hal.Handshake) error {
@@ -68,6 +63,10 @@ func (p *port) Connect(ctx context.Context, id hal.Conn, h hal.Handshake) error 
 	if err != nil {
 		return os.NewSyscallError("dup", err)
 	}
+	// BBR paces with a timer for each burst, which suits long paths and cuts the rate within a cluster.
+	if algorithm, _ := unix.GetsockoptString(c.fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION); strings.HasPrefix(algorithm, "bbr") {
+		_ = unix.SetsockoptString(c.fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") // the one that any user may pick
+	}
 	// Go has turned keep-alives on, so this ends an idle connection too.
 	if err = unix.SetsockoptInt(c.fd, unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(p.device.timeout/time.Millisecond)); err == nil {
 		_, err = h.Swap(ctx, nil) // nothing is sent until both ends hold the socket
@@ -81,7 +80,6 @@ func (p *port) Connect(ctx context.Context, id hal.Conn, h hal.Handshake) error 
 		return errors.Join(err, unix.Close(c.fd))
 	}
 	p.conns[id] = c
-	p.recount()
 	return nil
 }
 
@@ -92,13 +90,6 @@ func (p *port) watch(c *conn, op int) error {
 		event.Events |= unix.EPOLLOUT
 	}
 	return unix.EpollCtl(p.sockets, op, c.fd, &event)
-}
-
-func (p *port) recount() {
-	if p.only = nil; len(p.conns) == 1 {
-		for _, p.only = range p.conns {
-		}
-	}
 }
 
 func (p *port) Post(batch []hal.Descriptor) (n int) {
@@ -129,10 +120,9 @@ func (p *port) Poll(out []hal.Completion) int {
 	if p.cq.Len() > 0 {
 		return p.cq.Drain(out) // its messages lie in the buffers, so nothing is read yet
 	}
-	if p.only != nil {
-		p.serve(p.only)
-	} else if len(p.conns) > 0 {
-		n, _ := unix.EpollWait(p.sockets, p.ready[:], 0)
+	if len(p.conns) > 0 {
+		// Trying the sockets themselves would contend with the kernel for their locks.
+		n, _ := call(unix.SYS_EPOLL_PWAIT, p.sockets, p.ready[:])
 		for i := range n {
 			p.serve(p.conns[hal.Conn(p.ready[i].Fd)])
 		}
@@ -163,7 +153,11 @@ func (p *port) serve(c *conn) {
 func (p *port) Arm() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.cq.Len()+len(p.waiting) == 0 && p.setAlarm(unix.EPOLL_CTL_MOD) == nil
+	if p.cq.Len()+len(p.waiting) > 0 {
+		return false
+	}
+	err := unix.EpollCtl(p.alarmFD, unix.EPOLL_CTL_ADD, p.sockets, &unix.EpollEvent{Events: unix.EPOLLIN})
+	return err == nil || errors.Is(err, unix.EEXIST)
 }
 
 func (p *port) Cancel(hal.Conn, uint64) {}
@@ -176,7 +170,6 @@ func (p *port) Disconnect(id hal.Conn) {
 		delete(p.conns, id)
 		delete(p.waiting, c)
 		p.cq.Forget(id)
-		p.recount()
 	}
 }
 
