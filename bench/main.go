@@ -67,7 +67,8 @@ func parseFlags() (o options, err error) {
 }
 
 func run(ctx context.Context, o options) error {
-	field, err := &field{hwprobe: "bin/hwprobe", versions: "perftest"}, error(nil)
+	var err error
+	field := &field{hwprobe: "bin/hwprobe", versions: "perftest"}
 	if len(o.suites) > 1 || o.suites[0].name != perftestSuite {
 		if field, err = install(ctx, o.from); err != nil {
 			return err

@@ -165,7 +165,7 @@ func (q *Queues) Post(refused func(id uint64, err error)) {
 	io.requested = 0
 	for i := range posted {
 		if posted[i].error != 0 {
-			refused(uint64(posted[i].id), check("ibv_post_send", C.int(posted[i].error)))
+			refused(uint64(posted[i].id), check("ibv_post_send", posted[i].error))
 		}
 	}
 }
