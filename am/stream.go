@@ -147,9 +147,13 @@ func (s *Stream) Send(data []byte, r *events.Request) error {
 
 func (s *Stream) check(data []byte) error {
 	if s.err == nil && len(data) > s.size {
-		return fmt.Errorf("%w: a message of %d bytes, limit %d", hal.ErrTooLarge, len(data), s.size)
+		return s.tooLarge(data)
 	}
 	return s.err
+}
+
+func (s *Stream) tooLarge(data []byte) error {
+	return fmt.Errorf("%w: a message of %d bytes, limit %d", hal.ErrTooLarge, len(data), s.size)
 }
 
 // Close ends the stream after the messages in its backlog.
@@ -202,7 +206,7 @@ func (s *Stream) pump() bool {
 		}
 		err := error(nil)
 		if !m.begun && len(m.data) > s.size {
-			err = fmt.Errorf("%w: a message of %d bytes, limit %d", hal.ErrTooLarge, len(m.data), s.size)
+			err = s.tooLarge(m.data)
 		} else if !m.push() {
 			return false
 		}

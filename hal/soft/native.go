@@ -133,7 +133,7 @@ func (p *Port) cutPieces(c *conn) (worked bool) {
 		if worked = true; t.cut {
 			c.hurry = c.hurry || t.err != nil
 			c.uncut.Pop()
-			p.settle(c, t)
+			p.settle(t)
 		}
 	}
 	c.hurry = c.hurry && c.lazy
@@ -231,11 +231,11 @@ func (p *Port) pieceDone(c *conn, number, value uint64, err error) {
 	if !c.deadline.IsZero() {
 		c.deadline = time.Now().Add(hal.CancelTimeout)
 	}
-	p.settle(c, t)
+	p.settle(t)
 }
 
 // settle reports what has become true of t.
-func (p *Port) settle(c *conn, t *transfer) {
+func (p *Port) settle(t *transfer) {
 	switch {
 	case t.holds > 0:
 	case t.err != nil && (t.pieces == 0 || errors.Is(t.err, hal.ErrCanceled)), t.cut && t.pieces == 0:
@@ -262,7 +262,7 @@ func (p *Port) cancelTransfers(c *conn, cookie uint64) {
 		if t.err = hal.ErrCanceled; t.holds > 0 && c.deadline.IsZero() {
 			c.deadline = time.Now().Add(hal.CancelTimeout)
 		}
-		p.settle(c, t)
+		p.settle(t)
 		p.recallPieces(c, t)
 		p.schedule(c)
 	}
@@ -312,6 +312,6 @@ func (p *Port) dropTransfers(c *conn, err error) {
 	for c.uncut.Len() > 0 {
 		t := c.uncut.Pop()
 		t.cut, t.err = true, cmp.Or(t.err, err)
-		p.settle(c, t)
+		p.settle(t)
 	}
 }
