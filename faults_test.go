@@ -184,7 +184,7 @@ func TestBothPeersArePid1(t *testing.T) {
 		exchange(r, 1000)
 		_, all := r.Expose("window", 8)
 		OK(all[2].Put(r.Ctx, 0, []byte{1}))
-		switch r.Sync(); r.Rank() {
+		switch r.SyncBeforeFault(); r.Rank() {
 		case 0:
 			r.Procs[2].Kill()
 		case 1:
@@ -206,7 +206,7 @@ func TestKilledWithOperationsPending(t *testing.T) {
 		q := Must(r.NewQueue("q", queue.Config{SlotSize: size, Slots: 1 << 16}))
 		small, large := Must(r.OpenQueue(r.Ctx, 1, "q")), Must(r.OpenQueue(r.Ctx, 1, "q"))
 		OK(windows[1].Put(r.Ctx, 0, []byte{1}))
-		switch r.Sync(); r.Rank() {
+		switch r.SyncBeforeFault(); r.Rank() {
 		case 1:
 			<-r.Ctx.Done()
 		case 2:
@@ -244,7 +244,7 @@ func TestWaitsFailWhenNobodyIsLeft(t *testing.T) {
 		q, event := Must(r.NewQueue("q", queue.Config{})), Must(r.NewEvent(1))
 		w := Must(r.NewWorker())
 		OK(Must(r.OpenQueue(r.Ctx, 0, "q")).Send(r.Ctx, nil))
-		if r.Sync(); r.Rank() == 1 {
+		if r.SyncBeforeFault(); r.Rank() == 1 {
 			<-r.Ctx.Done()
 		}
 		waiting := event.StartWait()
@@ -264,7 +264,7 @@ func TestStoppedPeerAndDeadlines(t *testing.T) {
 		copy(mine, Pattern(size, 1))
 		_, unused := r.Expose("window", 8)
 		q, s := Must(r.NewQueue("q", queue.Config{SlotSize: size})), Must(r.OpenQueue(r.Ctx, 1-r.Rank(), "q"))
-		if r.Sync(); r.Rank() == 1 {
+		if r.SyncBeforeFault(); r.Rank() == 1 {
 			Expect(string(Must(q.Recv(r.Ctx, nil)).Data) == "after", "a cancelled message was delivered")
 			OK(s.Send(r.Ctx, []byte("answer")))
 			r.Sync()
@@ -318,7 +318,7 @@ func TestSilentPeerIsGivenUp(t *testing.T) {
 		win := Must(r.NewWindow(r.Ctx, 8))
 		OK(win.Put(r.Ctx, 2, 0, []byte{1}))
 		time.Sleep(3 * time.Second) // no polling is needed to stay alive
-		switch r.Sync(); r.Rank() {
+		switch r.SyncBeforeFault(); r.Rank() {
 		case 0:
 			r.Procs[2].Stop()
 			defer r.Procs[2].Kill()

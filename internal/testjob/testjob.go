@@ -22,6 +22,7 @@ import (
 	"github.com/doorbell/doorbell/internal/either"
 	"github.com/doorbell/doorbell/internal/launch"
 	"github.com/doorbell/doorbell/internal/testproc"
+	"github.com/doorbell/doorbell/queue"
 )
 
 // Rank is one rank of a test.
@@ -174,6 +175,18 @@ func (r *Rank) Sync() {
 	}
 	if err := barrier(r.Ctx); err != nil {
 		fail("barrier: %v", err)
+	}
+}
+
+// SyncBeforeFault is Sync, and returns on rank 0 only when every rank has left the
+// barrier. A rank that was stopped or killed before then could owe another its last message.
+func (r *Rank) SyncBeforeFault() {
+	left := Must(r.NewQueue("left the barrier", queue.Config{}))
+	s := Must(r.OpenQueue(r.Ctx, 0, "left the barrier"))
+	r.Sync()
+	OK(s.Send(r.Ctx, nil))
+	for i := 0; r.Rank() == 0 && i < r.Size(); i++ {
+		Must(left.Recv(r.Ctx, nil))
 	}
 }
 
