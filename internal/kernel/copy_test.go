@@ -26,6 +26,7 @@ func TestCopyAgreesWithBuiltin(t *testing.T) {
 		for _, off := range []int{0, 1, 33, 63} {
 			agrees(t, Copy, off, 7, n)
 			agrees(t, stream, off, 0, n)
+			agrees(t, Publish, off, 3, n)
 		}
 	}
 }

@@ -19,3 +19,15 @@ func streamAVX512(dst, src []byte)
 
 //go:noescape
 func streamAVX2(dst, src []byte)
+
+// overwrite is a copy that takes whole lines from other cores without reading them.
+func overwrite(dst, src []byte) {
+	if cpu.X86.HasERMS {
+		moveString(dst, src)
+	} else {
+		move(dst, src)
+	}
+}
+
+//go:noescape
+func moveString(dst, src []byte)

@@ -54,3 +54,13 @@ loop:
 	SFENCE
 	VZEROUPPER
 	RET
+
+// Its stores are seen in any order among themselves, but all before any later store.
+
+// func moveString(dst, src []byte)
+TEXT ·moveString(SB), NOSPLIT, $0-48
+	MOVQ dst_base+0(FP), DI
+	MOVQ src_base+24(FP), SI
+	MOVQ src_len+32(FP), CX
+	REP; MOVSB
+	RET

@@ -1,0 +1,125 @@
+package layout
+
+import "github.com/doorbell/doorbell/internal/kernel"
+
+// Cursor is a position in a Layout. Set the Layout, and call Rewind. One whose
+// Layout is a bare Shape gives only offsets.
+type Cursor struct {
+	Layout
+	left   int
+	piece  int // the current one of the list or of the pieces
+	start  int // of the current block
+	length int
+	within int
+	index  [MaxLevels]int
+}
+
+// Run is Count blocks whose starts are Stride apart.
+type Run struct{ Offset, Block, Count, Stride int }
+
+// Rewind goes to the first byte.
+func (c *Cursor) Rewind() {
+	c.left, c.start, c.length, c.within, c.index = c.size, c.offset, c.block, 0, [MaxLevels]int{}
+	if c.piece = -1; c.block == 0 {
+		c.nextPiece()
+	}
+}
+
+// Left returns how many bytes lie ahead.
+func (c *Cursor) Left() int { return c.left }
+
+// Memory returns what the offset of the next Run counts in.
+func (c *Cursor) Memory() []byte {
+	if c.list != nil {
+		return c.list[c.piece]
+	}
+	return c.mem
+}
+
+// Run returns as much of what lies ahead as one Run can describe. Something must.
+func (c *Cursor) Run() Run {
+	if c.depth == 0 || c.within > 0 {
+		return Run{c.start + c.within, c.length - c.within, 1, 0}
+	}
+	return Run{c.start, c.length, c.levels[0].Count - c.index[0], c.levels[0].Stride}
+}
+
+// Cut returns the start of r as blocks of a size up to its own.
+func (r Run) Cut(block int) Run {
+	if block < r.Block {
+		return Run{r.Offset, block, r.Block / block, block}
+	}
+	return r
+}
+
+// Skip passes n bytes of the next Run.
+func (c *Cursor) Skip(n int) {
+	c.left -= n
+	if c.within += n; c.within < c.length {
+		return
+	}
+	if c.depth == 0 {
+		c.within = 0
+		c.nextPiece()
+		return
+	}
+	steps := c.within / c.length
+	c.within -= steps * c.length
+	for i, l := range c.levels[:c.depth] {
+		c.start += steps * l.Stride
+		if c.index[i] += steps; c.index[i] < l.Count {
+			return
+		}
+		c.start, c.index[i], steps = c.start-l.Count*l.Stride, 0, 1
+	}
+}
+
+func (c *Cursor) nextPiece() {
+	for c.length = 0; c.length == 0 && c.left > 0; {
+		if c.piece++; c.list != nil {
+			c.length = len(c.list[c.piece])
+		} else {
+			c.start, c.length = c.pieces[c.piece].Offset, c.pieces[c.piece].Len
+		}
+	}
+}
+
+// Copy is the Combiner that only copies.
+var Copy = new(kernel.Combiner)
+
+// Move combines the next n bytes of src into those of dst. Both have that many left.
+func Move(dst, src *Cursor, n int, how *kernel.Combiner) {
+	for n > 0 {
+		to, from := dst.Run(), src.Run()
+		d, s := dst.Memory()[to.Offset:], src.Memory()[from.Offset:]
+		moved := min(to.Block, from.Block, n)
+		if to.Count == 1 && from.Count == 1 {
+			how.Apply(d[:moved], d, s)
+		} else {
+			to, from = to.Cut(moved), from.Cut(moved)
+			rows := kernel.Rows{Block: moved, Count: min(to.Count, from.Count), DstStride: to.Stride, SrcStride: from.Stride}
+			if rows.Count*moved > n {
+				rows.Count = n / moved
+			}
+			how.ApplyRows(d, s, rows)
+			moved *= rows.Count
+		}
+		dst.Skip(moved)
+		src.Skip(moved)
+		n -= moved
+	}
+}
+
+// Pack fills packed with the next bytes.
+func (c *Cursor) Pack(packed []byte) {
+	plain := Cursor{Layout: Bytes(packed)}
+	plain.Rewind()
+	Move(&plain, c, len(packed), Copy)
+}
+
+// Unpack sets the next bytes to those of packed.
+func (c *Cursor) Unpack(packed []byte) {
+	plain := Cursor{Layout: Bytes(packed)}
+	plain.Rewind()
+	Move(c, &plain, len(packed), Copy)
+}
