@@ -31,7 +31,7 @@ test-race: setup
 	$(GOTEST) -race $(LIBRARY)
 
 # The upper layers again: on tcp, between two hosts, and under chaos with each capability taken away in turn.
-LAYERS := ./events ./am ./queue ./dma ./coll
+LAYERS := ./events ./am ./tag ./queue ./dma ./coll
 BRIEFLY := -skip 'NeverComes|32Bits'
 test-backends: setup
 	DOORBELL_BACKEND=tcp $(GOTEST) -race $(LAYERS)

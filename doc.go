@@ -1,5 +1,5 @@
 // Package doorbell moves data between processes without the kernel in the way:
-// put, get, atomics and queues.
+// put, get, atomics, queues, active and tagged messages, and collectives.
 //
 // [Join] finds the other ranks of a job and picks a backend for each. The [Job]
 // that it returns is the Shared API: calls that take a context, are safe from any
@@ -11,12 +11,17 @@
 package doorbell
 
 import (
+	"github.com/doorbell/doorbell/am"
 	"github.com/doorbell/doorbell/coll"
 	"github.com/doorbell/doorbell/dma"
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/control"
+	"github.com/doorbell/doorbell/tag"
 )
+
+// Endpoint names a Worker of a job. Worker 0 is the one behind the Shared API.
+type Endpoint = events.Endpoint
 
 // Errors to test for with errors.Is. Their messages name the value and the limit.
 var (
@@ -31,9 +36,12 @@ var (
 	ErrPeerLost  = hal.ErrPeerLost    // the peer has died, left or fallen silent
 	ErrProtocol  = hal.ErrProtocol    // the peer sent nonsense
 	ErrUnusable  = hal.ErrUnusable    // no device can do the job
-	ErrNotFound  = events.ErrNotFound // the peer did not create the queue or Worker in time
+	ErrNotFound  = events.ErrNotFound // the peer did not create the queue, handler or Worker in time
 	ErrNotMapped = dma.ErrNotMapped   // the memory cannot be had as a slice
 	ErrBroken    = coll.ErrBroken     // a collective call has failed or been cancelled
+	ErrTruncated = tag.ErrTruncated   // a tagged message was longer than its buffer
+	ErrDeclined  = am.ErrDeclined     // a handler named no buffer for a large message
+	ErrHandler   = am.ErrHandler      // a handler returned an error or panicked
 	ErrToken     = control.ErrToken   // the ranks' tokens differ
 )
 

@@ -15,6 +15,7 @@ import (
 	"github.com/doorbell/doorbell/dma"
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/internal/control"
+	"github.com/doorbell/doorbell/tag"
 )
 
 // lingerTime bounds how long Close keeps this rank's memory for ranks that still run.
@@ -31,7 +32,9 @@ type Job struct {
 	node   *events.Node
 	shared *events.Shared
 	mux    *am.Mux
-	group  *coll.Shared
+	world  *coll.Group
+	tags   *tag.Engine
+	active *am.Shared
 	memory *dma.Memory
 
 	close func() error
@@ -57,7 +60,7 @@ func Join(ctx context.Context, options ...Option) (*Job, error) {
 	if err := j.meet(ctx, s); err != nil {
 		return nil, errors.Join(fmt.Errorf("doorbell: %w", err), closeDevices(j.devices))
 	}
-	if err := j.start(); err != nil {
+	if err := j.start(s.log); err != nil {
 		j.mesh.Close()
 		return nil, errors.Join(fmt.Errorf("doorbell: %w", err), closeDevices(j.devices))
 	}
@@ -107,7 +110,7 @@ func (j *Job) meet(ctx context.Context, s *settings) (err error) {
 }
 
 // start picks the routes and builds the layers.
-func (j *Job) start() error {
+func (j *Job) start(log *slog.Logger) error {
 	j.cards = make([]card, j.mesh.Size)
 	for rank, encoded := range j.mesh.Cards {
 		if err := json.Unmarshal(encoded, &j.cards[rank]); err != nil {
@@ -117,7 +120,7 @@ func (j *Job) start() error {
 	if err := j.route(); err != nil {
 		return err
 	}
-	config := events.Config{Rank: j.mesh.Rank, Size: j.mesh.Size, Job: j.mesh.Job, Route: j.deviceFor, Send: j.mesh.Send}
+	config := events.Config{Rank: j.mesh.Rank, Size: j.mesh.Size, Job: j.mesh.Job, Route: j.deviceFor, Host: j.hosts(), Log: log, Send: j.mesh.Send}
 	for _, d := range j.devices {
 		config.Devices = append(config.Devices, d.Device)
 	}
@@ -127,7 +130,8 @@ func (j *Job) start() error {
 		return errors.Join(err, j.node.Close())
 	}
 	j.shared, j.mux = events.Share(first.Worker), first.mux
-	j.group, j.memory = coll.Share(j.shared, first.group), dma.New(j.shared)
+	j.tags, j.active = first.tags, am.Share(j.shared, first.messages)
+	j.world, j.memory = coll.Share(j.shared, first.world), dma.New(j.shared)
 	j.mesh.Start(j.node)
 	return nil
 }

@@ -29,6 +29,7 @@ type card struct {
 type wire struct {
 	Name, Backend string
 	Priority      int
+	Maps          bool // it reaches only this host, by shared memory
 }
 
 // opened is a device of this process.
@@ -57,7 +58,7 @@ func (s *settings) openDevices() (devices []opened, err error) {
 			continue
 		}
 		found = found || strings.EqualFold(d.Info().Name, want)
-		devices = append(devices, opened{d, wire{d.Info().Wire, driver.Info().Name, driver.Info().Priority}, driver.Info().Fallback})
+		devices = append(devices, opened{d, wire{d.Info().Wire, driver.Info().Name, driver.Info().Priority, d.Info().Native&hal.CapMapping != 0}, driver.Info().Fallback})
 	}
 	switch {
 	case len(devices) == 0 || forced && len(s.passedOver) > 0:
@@ -178,6 +179,22 @@ func (j *Job) warnOfFallback(s *settings) {
 }
 
 func (j *Job) deviceFor(rank int) int { return choose(j.devices, j.cards[rank].Wires) }
+
+// hosts returns a function that gives each rank the first that it shares memory with.
+func (j *Job) hosts() func(rank int) int {
+	hosts, first := make([]int, len(j.cards)), make(map[string]int)
+	for rank, c := range j.cards {
+		hosts[rank] = rank
+		if i := slices.IndexFunc(c.Wires, func(w wire) bool { return w.Maps }); i < 0 {
+			continue
+		} else if other, ok := first[c.Wires[i].Name]; ok {
+			hosts[rank] = other
+		} else {
+			first[c.Wires[i].Name] = rank
+		}
+	}
+	return func(rank int) int { return hosts[rank] }
+}
 
 // Route returns the backend and the device that reach a rank, and why they were chosen.
 func (j *Job) Route(rank int) (Route, error) {

@@ -3,11 +3,23 @@ package doorbell
 import (
 	"context"
 
+	"github.com/doorbell/doorbell/am"
+	"github.com/doorbell/doorbell/coll"
 	"github.com/doorbell/doorbell/dma"
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/queue"
+	"github.com/doorbell/doorbell/tag"
 )
+
+// World returns the group of all ranks, which runs the collectives of package coll.
+func (j *Job) World() *coll.Group { return j.world }
+
+// Tags returns a context of tagged messages. Every number names one.
+func (j *Job) Tags(context uint32) *tag.Context { return tag.Share(j.shared, j.tags.Context(context)) }
+
+// Messages returns the active messages of the Shared API.
+func (j *Job) Messages() *am.Shared { return j.active }
 
 // Barrier returns once every rank has called it. It is collective: all ranks make
 // their collective calls in one order, and one that fails or is cancelled makes
@@ -15,12 +27,12 @@ import (
 func (j *Job) Barrier(ctx context.Context) error { return j.StartBarrier().Await(ctx) }
 
 // StartBarrier starts a Barrier.
-func (j *Job) StartBarrier() *events.SharedRequest { return j.group.StartBarrier() }
+func (j *Job) StartBarrier() *events.SharedRequest { return j.world.Start(coll.Call{}) }
 
 // Allgather returns every rank's value, of up to 1 MiB, such as the key of a
 // region. It is collective.
 func (j *Job) Allgather(ctx context.Context, value []byte) ([][]byte, error) {
-	return j.group.Allgather(ctx, "Allgather", value)
+	return j.world.Values(ctx, "Allgather", value)
 }
 
 // NewWindow returns zeroed memory that every rank can reach, of which this rank
@@ -31,7 +43,7 @@ func (j *Job) NewWindow(ctx context.Context, size int) (*dma.Window, error) {
 
 // NewWindowWith is NewWindow with another access to this rank's part, such as DeviceAtomics.
 func (j *Job) NewWindowWith(ctx context.Context, size int, access hal.Access) (*dma.Window, error) {
-	return j.memory.NewWindow(ctx, j.group, size, access)
+	return j.memory.NewWindow(ctx, j.world, size, access)
 }
 
 // Alloc returns a region of zeroed memory, of the kind that moves fastest.

@@ -1,20 +1,21 @@
 package doorbell
 
 import (
-	"errors"
-
 	"github.com/doorbell/doorbell/am"
 	"github.com/doorbell/doorbell/coll"
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/queue"
+	"github.com/doorbell/doorbell/tag"
 )
 
 // Worker is an endpoint that belongs to one goroutine; see events.Worker. Pass it
 // to the On of a window or a remote region to use those with it.
 type Worker struct {
 	*events.Worker
-	mux   *am.Mux
-	group *coll.Group
+	mux      *am.Mux
+	messages *am.Handlers
+	tags     *tag.Engine
+	world    *coll.WorkerGroup
 }
 
 // NewWorker creates a Worker. A rank's Workers are numbered from 1 in order of
@@ -24,15 +25,21 @@ func (j *Job) NewWorker() (*Worker, error) {
 	if err != nil {
 		return nil, err
 	}
-	w := &Worker{Worker: inner, mux: am.New(inner)}
-	if w.group, err = coll.New(w.mux); err != nil {
-		return nil, errors.Join(err, inner.Close())
-	}
-	return w, nil
+	mux := am.New(inner)
+	return &Worker{inner, mux, am.NewHandlers(mux, "handlers"), tag.NewEngine(mux), coll.NewEngine(mux).World()}, nil
 }
 
+// World returns the group of the Workers of this number on all ranks.
+func (w *Worker) World() *coll.WorkerGroup { return w.world }
+
+// Tags returns a context of tagged messages. Every number names one.
+func (w *Worker) Tags(context uint32) *tag.WorkerContext { return w.tags.Context(context) }
+
+// Messages returns this Worker's active messages.
+func (w *Worker) Messages() *am.Handlers { return w.messages }
+
 // Barrier ends r once the Worker of this number on every rank has called it.
-func (w *Worker) Barrier(r *events.Request) error { return w.group.Barrier(r) }
+func (w *Worker) Barrier(r *events.Request) error { return w.world.Barrier(r) }
 
 // NewQueue creates a queue on this Worker, which any endpoint can open by its name.
 func (w *Worker) NewQueue(name string, config queue.Config) (*queue.WorkerQueue, error) {

@@ -1,12 +1,12 @@
-// Package am carries the messages of the layers above it: dispatch by id,
-// credits and fragments.
+// Package am has active messages: a message names a [Handler], which runs where it
+// arrives. [Handlers] belongs to a Worker's owner, and [Shared] is safe from any
+// goroutine. Programs get both from package doorbell.
 //
-// A receiver opens a [Channel] under an id, and each sender opens a [Stream] to
-// it. A stream has its own credits, so a channel that is full stalls its own
-// senders and nothing else, and a poll can always drain the port. Replies and
-// control messages need no credit.
-//
-// Everything here belongs to the owner of the Worker.
+// The rest of the package carries the messages of every layer above it, with
+// credits, fragments and rendezvous. A receiver opens a [Channel] under an id, and
+// each sender opens a [Stream] to it. A stream has its own credits, so a channel
+// that is full stalls its own senders and nothing else, and a poll can always drain
+// the port. Control frames need no credit. All that belongs to the Worker's owner.
 package am
 
 import (
@@ -17,41 +17,62 @@ import (
 	"github.com/doorbell/doorbell/internal/fifo"
 )
 
-// Limits.
+// Limits of channels.
 const (
 	MaxID      = 512     // bytes in a channel's id
-	MaxSize    = 1 << 30 // bytes in a message
-	MaxCredits = 1 << 20 // messages that one stream may have waiting
+	MaxSlot    = 1 << 30 // bytes in a message to an Inbox
+	MaxSlots   = 1 << 20 // messages that one stream may have waiting in an Inbox
 	MaxStreams = 1 << 16 // streams open from one endpoint to another
+	MaxBacklog = 1 << 17 // sends that wait on one stream
+
+	// MaxPrefix bounds the header of a message on a stream.
+	MaxPrefix = hal.MaxHeader - offerSize
 )
 
-// A frame's immediate value is its kind and the number that the sender gave the
-// stream. Counts and sizes are little-endian and of 32 bits.
+// A frame's immediate value is its kind, the number that the sender gave the stream,
+// and the length of the message's header. Numbers in frames are little-endian.
+//
+// An eager message is a frameWhole, or a frameFirst and some of frameMore. Any other
+// is a rendezvous: it is offered, taken, and only then sent in parts. Takes are
+// served in their order, so a part need not name its message.
 const (
 	// From the sender.
-	frameWhole = iota // a message
-	frameFirst        // the message's size, then its first bytes
-	frameMore         // its next bytes
-	frameAbort        // forget the message that has begun
-	frameOpen         // the channel's id
-	frameBye          // the stream has ended
+	frameWhole   = iota // the header, then the data
+	frameFirst          // the data's size in 32 bits, the header, then the first bytes
+	frameMore           // the next bytes
+	frameAbort          // forget the eager message that has begun
+	frameOffer          // the offer's number in 32 bits, the data's size in 64, then the header
+	framePart           // the next bytes of the oldest take; each take gets at least one
+	frameRetract        // forget the offer with this number, taken or not
+	frameOpen           // the channel's id
+	frameBye            // the stream has ended
 
 	// From the receiver.
-	frameAccept   // the credits, and the largest size
-	frameCredit   // more credits
+	frameAccept   // the slots, and the largest size, in 32 bits each
+	frameCredit   // more credits, in 32 bits
+	frameTake     // an offer's number, and how many of its bytes are wanted
 	frameClosed   // the stream's number is free again
 	frameNotFound // as frameClosed, for a channel that never came
 
-	kindBits = 4
+	kindBits    = 4
+	headerShift = kindBits + 16
+	offerSize   = 12
 )
 
-func imm(kind, stream uint32) uint32 { return stream<<kindBits | kind }
+func imm(kind, stream uint32, header int) uint32 {
+	return uint32(header)<<headerShift | stream<<kindBits | kind
+}
+
+// FirstNumber is where counters that go on the wire start. It is just short of their
+// wrap, so that every run tries that.
+const FirstNumber = 1<<32 - 10
 
 // Mux is the messaging of one Worker.
 type Mux struct {
 	worker   *events.Worker
 	channels map[string]*Channel
 	early    map[string]*fifo.List[*source] // streams that wait for their channel
+	stages   fifo.Free[[]byte]
 }
 
 // New takes over the messages of a Worker that has not yet been advanced.
@@ -88,28 +109,35 @@ type peer struct {
 	streams []*Stream // by our numbers
 	unused  []uint32
 
-	header [8]byte
+	scratch [hal.MaxHeader]byte
 }
 
 // Receive implements events.Receiver.
 func (p *peer) Receive(batch []hal.Completion) (int, error) {
-	kind, number := batch[0].Imm&(1<<kindBits-1), batch[0].Imm>>kindBits
+	word := batch[0].Imm
+	kind, number, header := word&(1<<kindBits-1), word>>kindBits%MaxStreams, int(word>>headerShift)
 	if kind == frameWhole && int(number) < len(p.sources) {
 		if s := p.sources[number]; s != nil && s.credits > 0 && s.partial == nil {
-			if n := s.takeSmall(batch); n > 0 {
+			var n int
+			if s.channel.inbox != nil {
+				n = s.channel.inbox.takeSmall(s, batch)
+			} else {
+				n = s.dispatch(batch)
+			}
+			if n > 0 {
 				return n, nil
 			}
 		}
 	}
-	return 1, p.receive(kind, number, batch[0].Data)
+	return 1, p.receive(kind, number, header, batch[0].Data)
 }
 
-func (p *peer) receive(kind, number uint32, data []byte) error {
+func (p *peer) receive(kind, number uint32, header int, data []byte) error {
 	switch {
-	case number >= MaxStreams || kind > frameNotFound:
-		return protocolError("frame %d for stream %d", kind, number)
+	case kind > frameNotFound || header > MaxPrefix || p.replies.Len() > maxReplies:
+		return protocolError("frame %d with a header of %d bytes, and %d replies unread", kind, header, p.replies.Len())
 	case kind < frameAccept:
-		return p.fromSender(kind, number, data)
+		return p.fromSender(kind, number, header, data)
 	case int(number) >= len(p.streams) || p.streams[number] == nil:
 		return protocolError("a reply for stream %d, which is not open", number)
 	}
@@ -120,7 +148,7 @@ func (p *peer) receive(kind, number uint32, data []byte) error {
 func (p *peer) Lost(err error) {
 	for _, s := range p.sources {
 		if s != nil {
-			s.drop()
+			s.drop(err)
 		}
 	}
 	for _, s := range p.streams {

@@ -7,9 +7,11 @@ import (
 
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/am"
+	"github.com/doorbell/doorbell/coll"
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
 	. "github.com/doorbell/doorbell/internal/testjob"
+	"github.com/doorbell/doorbell/tag"
 )
 
 func TestDispatchByID(t *testing.T) {
@@ -17,7 +19,7 @@ func TestDispatchByID(t *testing.T) {
 		w := Must(r.NewWorker())
 		mux, got := am.New(w.Worker), map[string]string{}
 		for _, id := range []string{"a", "b"} {
-			c := Must(mux.Handle(id, 100, 1))
+			c := Must(mux.NewInbox(id, 100, 1))
 			c.OnMessage = func() {
 				data, _ := c.Front()
 				got[id] += string(data)
@@ -25,7 +27,7 @@ func TestDispatchByID(t *testing.T) {
 			}
 			s := Must(mux.Open(w.Endpoint(), id, nil))
 			for _, word := range []string{"to ", id} {
-				OK(s.Send([]byte(word), new(events.Request)))
+				OK(s.Send(&am.Parcel{Data: []byte(word)}, new(events.Request)))
 			}
 		}
 		OK(w.Until(r.Ctx, func() bool { return len(got["a"])+len(got["b"]) == 8 }))
@@ -39,11 +41,11 @@ func TestNonsenseEndsOnlyItsLink(t *testing.T) {
 	Run(t, 1, func(r *Rank) {
 		victim, vandal, rng := Must(r.NewWorker()), Must(r.NewWorker()), rand.New(rand.NewPCG(5, 5))
 		mux := am.New(victim.Worker)
-		c := Must(mux.Handle("c", size, credits))
+		c := Must(mux.NewInbox("c", size, credits))
 		vandal.Attach(func(*events.Link) events.Receiver { return deaf{} })
 		for range 150 {
 			link := Must(vandal.Link(victim.Endpoint()))
-			kind, data := uint32(4), []byte("c") // it opens stream 0
+			kind, data := uint32(7), []byte("c") // it opens stream 0
 			for link.Err() == nil {
 				if link.TrySend(kind, nil, data) {
 					kind, data = []uint32{0, 0, 0, 1, 2, 2, 3, rng.Uint32N(40)}[rng.IntN(8)], make([]byte, 4+rng.IntN(size))
@@ -59,8 +61,48 @@ func TestNonsenseEndsOnlyItsLink(t *testing.T) {
 				c.Pop()
 			}
 		}
-		OK(Must(mux.Open(victim.Endpoint(), "c", nil)).Send(nil, new(events.Request)))
+		OK(Must(mux.Open(victim.Endpoint(), "c", nil)).Send(&am.Parcel{}, new(events.Request)))
 		OK(victim.Until(r.Ctx, func() bool { return c.Len() == 1 }))
+	})
+}
+
+// Frames that are nearly right reach every layer's parser. None may panic, or harm another link.
+func TestNonsenseInEveryLayer(t *testing.T) {
+	ids := []string{"handlers", "handlers, replies", "tagged messages", "collectives", "collective handlers"}
+	Run(t, 1, func(r *Rank) {
+		victim, vandal, rng := Must(r.NewWorker()), Must(r.NewWorker()), rand.New(rand.NewPCG(6, 6))
+		vandal.Attach(func(*events.Link) events.Receiver { return deaf{} })
+		handled := 0
+		victim.Messages().Handle(0, func(m *am.Message) error {
+			handled++
+			return m.Land(make([]byte, min(m.Size, 1000)), func(*am.Message, error) error { return nil })
+		})
+		victim.World().Handle(0, func(*coll.Invitation) (coll.Call, error) { return coll.Call{}, nil })
+		for round := range 100 {
+			var request events.Request
+			OK(victim.Tags(0).RecvMatch(tag.Match{From: events.Endpoint{Rank: tag.Any}, Ignore: 1<<64 - 1}, doorbell.Bytes(make([]byte, 10)), nil, &request))
+			link := Must(vandal.Link(victim.Endpoint()))
+			word, data := uint32(7), []byte(ids[round%len(ids)]) // it opens stream 0
+			for sent := 0; link.Err() == nil; OK(r.Ctx.Err()) {
+				if link.TrySend(word, nil, data) {
+					kind, header := []uint32{0, 0, 0, 0, 4, 4, 4, 6, rng.Uint32N(16)}[rng.IntN(9)], []int{5, 8, 12, 20, 24, 32}[rng.IntN(6)]
+					word, data = uint32(header)<<20|kind, make([]byte, map[uint32]int{0: header + rng.IntN(20), 4: 12 + header, 6: 4}[kind])
+					for i := 0; i < 2 && len(data) > 0; i++ {
+						data[rng.IntN(len(data))] = byte(rng.IntN(256))
+					}
+					if sent++; sent == 1000 {
+						word = 15
+					}
+				}
+				events.Advance(victim, vandal)
+			}
+			request.Cancel()
+		}
+		var request events.Request
+		handled = min(handled, 1)
+		OK(victim.Messages().Send(victim.Endpoint(), 0, nil, nil, &request))
+		OK(victim.Wait(r.Ctx, &request))
+		Expect(handled == 2, "no nonsense got as far as a handler")
 	})
 }
 

@@ -1,26 +1,72 @@
 package am
 
 import (
-	"encoding/binary"
 	"fmt"
 	"time"
 
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/fifo"
-	"github.com/doorbell/doorbell/internal/kernel"
 )
+
+// Mode is how the messages of a channel travel.
+type Mode uint8
+
+const (
+	// slotted is for an Inbox: every message is eager, and costs one credit.
+	slotted Mode = iota
+
+	// Prompt is for messages that are dealt with as they come. Those of up to MaxLent
+	// bytes are eager, wait for credit, and arrive whole.
+	Prompt
+
+	// Matched is for messages that may wait long for a taker. Those that fit a send
+	// of the device are eager while there is credit. They arrive with their first bytes.
+	Matched
+)
+
+// Outside an Inbox, credits are bytes of the receiver's memory.
+const (
+	window   = 4 << 20
+	overhead = 256 // for each message, beyond its bytes
+
+	// MaxLent is the largest payload that a Handler is lent.
+	MaxLent = 32 << 10
+
+	maxEager = 64 << 10
+)
+
+// cost returns the credits that a message of n bytes takes.
+func (m Mode) cost(n int) int {
+	if m == slotted {
+		return 1
+	}
+	return overhead + n
+}
+
+// Dispatcher is the layer behind a Channel. Its methods run inside Advance. They may
+// send, but not wait or advance.
+type Dispatcher interface {
+	// Whole is lent a message that came in one frame, and reports whether it is done
+	// with it. If not, Arrived follows. A peer that shares memory can change what is lent.
+	Whole(from *events.Endpoint, header, data []byte) bool
+
+	// Arrived hands a message over. The layer calls its Land or Discard, now or later.
+	Arrived(m *Inbound)
+
+	// Withdrawn takes back a message that has not been told where to land, since its
+	// sender has cancelled it or is lost.
+	Withdrawn(m *Inbound, err error)
+}
 
 // Channel receives the messages that are sent to one id, in each stream's order.
 type Channel struct {
-	inbox   fifo.Queue[entry]
-	size    int
-	credits int
-	free    fifo.Free[[]byte]
-
-	// OnMessage, if set, runs inside Advance when messages have arrived. It may
-	// take them and send, but not wait or advance.
-	OnMessage func()
+	inbox      *Inbox // set if it is the dispatcher
+	dispatcher Dispatcher
+	mode       Mode
+	eager      int // the largest eager message
+	credits    int // of each stream
+	free       fifo.Free[Inbound]
 
 	mux     *Mux
 	id      string
@@ -28,41 +74,32 @@ type Channel struct {
 	unread  map[*peer]*fifo.List[*source] // closed streams that still have messages waiting
 }
 
-// Handle opens a channel for messages of up to size bytes. Each stream may have
-// that many credits' worth of them waiting.
-func (m *Mux) Handle(id string, size, credits int) (*Channel, error) {
-	switch {
-	case m.worker.Closed():
-		return nil, fmt.Errorf("worker: %w", hal.ErrClosed)
-	case size < 0 || credits < 1:
-		return nil, fmt.Errorf("%w: %d messages of %d bytes", hal.ErrInvalid, credits, size)
-	case size > MaxSize:
-		return nil, fmt.Errorf("%w: messages of %d bytes, limit %d", hal.ErrTooLarge, size, MaxSize)
-	case credits > MaxCredits:
-		return nil, fmt.Errorf("%w: %d messages per sender, limit %d", hal.ErrTooLarge, credits, MaxCredits)
-	case m.channels[id] != nil:
-		return nil, fmt.Errorf("%w: the name is taken", hal.ErrInvalid)
-	}
-	if err := checkID(id); err != nil {
-		return nil, err
-	}
-	c := &Channel{mux: m, id: id, size: size, credits: credits, unread: make(map[*peer]*fifo.List[*source])}
-	m.channels[id] = c
-	for early := m.early[id]; early != nil && early.Front() != nil; {
-		c.accept(early.Front().Value)
-	}
-	return c, nil
+// Listen opens a channel that lasts as long as the Worker, and returns the way to the
+// channels of that id on other Workers. Call it before the first Advance, on every
+// Worker: senders do not wait to hear that the channel exists.
+func (m *Mux) Listen(id string, mode Mode, d Dispatcher) *Dialer {
+	m.open(&Channel{id: id, mode: mode, dispatcher: d, eager: maxEager, credits: window})
+	return &Dialer{mux: m, id: id, mode: mode}
 }
 
-// Close ends the channel, drops its messages and fails its streams.
-func (c *Channel) Close() {
+func (m *Mux) open(c *Channel) {
+	c.mux, c.unread, m.channels[c.id] = m, make(map[*peer]*fifo.List[*source]), c
+	for early := m.early[c.id]; early != nil && early.Front() != nil; {
+		c.accept(early.Front().Value)
+	}
+}
+
+var errChannelClosed = fmt.Errorf("channel: %w", hal.ErrClosed)
+
+// close ends the channel and fails its streams.
+func (c *Channel) close() {
 	if c.mux.channels[c.id] == c {
 		delete(c.mux.channels, c.id)
 	}
 	for c.sources.Front() != nil {
 		c.sources.Front().Value.close(frameClosed)
 	}
-	c.inbox, c.free = fifo.Queue[entry]{}, fifo.Free[[]byte]{}
+	c.free = fifo.Free[Inbound]{}
 }
 
 // accept gives s its credits. If its peer has closed a stream with messages unread,
@@ -79,9 +116,10 @@ func (c *Channel) accept(s *source) {
 	} else {
 		s.channel, s.credits = c, c.credits
 	}
-	s.batch = max(1, c.credits/4)
-	c.sources.Push(&s.place)
-	p.reply(frameAccept, s)
+	s.batch, s.low = max(1, c.credits/4), c.mode.cost(c.eager)
+	if c.sources.Push(&s.place); c.mode == slotted {
+		p.reply(reply{kind: frameAccept, source: s})
+	}
 }
 
 // forget takes a closed stream out of Channel.unread.
@@ -91,66 +129,16 @@ func (s *source) forget() {
 	}
 }
 
-// source is the receiving end of a stream.
-type source struct {
-	peer    *peer
-	channel *Channel // nil while it does not exist
-	credits int      // that the sender holds, or has spent on messages still to arrive
-	owed    int      // released, and not yet given back
-	batch   int      // how many are worth a frame while the sender still has some
-	origin  events.Endpoint
-	partial *[]byte // of which filled bytes have come
-	filled  int
-
-	number   uint32
-	id       string
-	place    fifo.Elem[*source] // among the channel's sources, or the early ones
-	patience *time.Timer
-	repaying bool // a frameCredit is among the replies
-	dropped  bool
-}
-
-// fromSender takes any frame from a sender but a small message that is in order.
-func (p *peer) fromSender(kind, number uint32, data []byte) error {
-	if grow := int(number) + 1 - len(p.sources); grow > 0 {
-		p.sources = append(p.sources, make([]*source, grow)...)
-	}
-	s := p.sources[number]
-	switch {
-	case kind == frameOpen && s == nil && len(data) <= MaxID && p.replies.Len() < 4*MaxStreams:
-		p.open(number, string(data))
-	case s == nil && kind != frameOpen: // sent before the peer heard that it was closed
-	case kind == frameBye && s.partial == nil:
-		s.close(frameClosed)
-		if c := s.channel; c != nil && s.credits+s.owed < c.credits {
-			if c.unread[p] == nil {
-				c.unread[p] = new(fifo.List[*source])
-			}
-			s.batch = 0 // so that each release calls repay
-			c.unread[p].Push(&s.place)
+// bye ends a stream at its sender's wish.
+func (s *source) bye() {
+	s.close(frameClosed)
+	if c := s.channel; c != nil && s.credits+s.owed < c.credits {
+		if c.unread[s.peer] == nil {
+			c.unread[s.peer] = new(fifo.List[*source])
 		}
-	case kind == frameFirst && s.credits > 0 && s.partial == nil && len(data) >= 4:
-		size := int(binary.LittleEndian.Uint32(data))
-		if size > s.channel.size {
-			return protocolError("a message of %d bytes, limit %d", size, s.channel.size)
-		}
-		s.spend()
-		s.partial, s.filled = s.channel.buffer(size), 0
-		return s.fill(data[4:])
-	case kind == frameWhole && s.credits > 0 && s.partial == nil && len(data) <= s.channel.size:
-		s.spend()
-		s.partial, s.filled = s.channel.buffer(len(data)), 0
-		return s.fill(data)
-	case kind == frameMore && s.partial != nil:
-		return s.fill(data)
-	case kind == frameAbort && s.partial != nil:
-		s.channel.free.Put(s.partial)
-		s.partial = nil
-		s.release()
-	default:
-		return protocolError("frame %d of %d bytes is out of place on stream %d", kind, len(data), number)
+		s.batch = 0 // so that each release calls repay
+		c.unread[s.peer].Push(&s.place)
 	}
-	return nil
 }
 
 func (p *peer) open(number uint32, id string) {
@@ -174,85 +162,21 @@ func (p *peer) open(number uint32, id string) {
 	})
 }
 
-// spend takes the credit of a message that has begun to arrive.
-func (s *source) spend() {
-	if s.credits--; s.credits == 0 {
-		s.repay()
-	}
-}
-
-// release owes the sender a credit. One that has none left gets it at once.
-func (s *source) release() {
-	if s.owed++; s.owed >= s.batch || s.credits == 0 {
-		s.repay()
-	}
-}
-
-func (s *source) fill(data []byte) error {
-	c, message := s.channel, *s.partial
-	if len(data) > len(message)-s.filled {
-		return protocolError("fragments run past the %d bytes of their message", len(message))
-	}
-	kernel.Copy(message[s.filled:], data)
-	if s.filled += len(data); s.filled == len(message) {
-		c.inbox.Push(entry{source: s, large: s.partial})
-		if s.partial = nil; c.OnMessage != nil {
-			c.OnMessage()
-		}
-	}
-	return nil
-}
-
-// takeSmall takes the small messages of its own that start batch, and returns how many.
-func (s *source) takeSmall(batch []hal.Completion) (n int) {
-	c, conn, whole := s.channel, batch[0].Conn, batch[0].Imm
-	limit := min(c.size, len(entry{}.small))
-	for batch = batch[:min(len(batch), s.credits)]; n < len(batch); n++ {
-		in := &batch[n]
-		if in.Kind != hal.Message || in.Conn != conn || in.Imm != whole || len(in.Data) > limit {
-			break
-		}
-		if c.inbox.Full() {
-			c.inbox.Grow()
-		}
-		e := c.inbox.Claim()
-		if e.size = int32(len(in.Data)); e.source != s {
-			e.source = s
-		}
-		if len(in.Data) == 8 {
-			kernel.Word(e.small[:], in.Data)
-		} else {
-			copy(e.small[:], in.Data)
-		}
-	}
-	if s.credits -= n; s.credits == 0 {
-		s.repay()
-	}
-	if n > 0 && c.OnMessage != nil {
-		c.OnMessage()
-	}
-	return n
-}
-
-// repay returns the credits that are owed.
-func (s *source) repay() {
-	if s.dropped && s.credits+s.owed == s.channel.credits {
-		s.forget()
-	} else if s.owed > 0 && !s.repaying && !s.dropped {
-		s.repaying = true
-		s.peer.reply(frameCredit, s)
-	}
-}
-
 func (s *source) close(kind uint32) {
-	s.drop()
-	s.peer.reply(kind, s)
+	s.drop(errChannelClosed)
+	s.peer.reply(reply{kind: kind, source: s})
 }
 
 // drop forgets the stream. Its messages that have arrived whole stay valid.
-func (s *source) drop() {
+func (s *source) drop(err error) {
 	s.leave()
-	s.dropped, s.partial, s.peer.sources[s.number] = true, nil, nil
+	s.dropped, s.peer.sources[s.number] = true, nil
+	if s.partial != nil {
+		s.partial.withdraw(err)
+	}
+	for _, m := range s.offers {
+		m.withdraw(err)
+	}
 }
 
 func (s *source) leave() {
@@ -265,37 +189,4 @@ func (s *source) leave() {
 	if early := s.peer.mux.early; early[s.id].Front() == nil {
 		delete(early, s.id)
 	}
-}
-
-// reply is a frame to a sender. A stream has at most one of each kind waiting.
-type reply struct {
-	kind   uint32
-	source *source
-}
-
-func (p *peer) reply(kind uint32, s *source) {
-	if p.replies.Push(reply{kind, s}); !p.sendReplies() {
-		p.link.Defer(&p.replier)
-	}
-}
-
-func (p *peer) sendReplies() bool {
-	for ; p.replies.Len() > 0; p.replies.Pop() {
-		r := p.replies.At(0)
-		s, body := r.source, p.header[:0]
-		switch r.kind {
-		case frameAccept:
-			body = binary.LittleEndian.AppendUint32(body, uint32(s.credits))
-			body = binary.LittleEndian.AppendUint32(body, uint32(s.channel.size))
-		case frameCredit:
-			body = binary.LittleEndian.AppendUint32(body, uint32(s.owed))
-		}
-		if p.link.Err() == nil && !p.link.TrySend(imm(r.kind, s.number), nil, body) {
-			return false
-		}
-		if r.kind == frameCredit {
-			s.credits, s.owed, s.repaying = s.credits+s.owed, 0, false
-		}
-	}
-	return true
 }

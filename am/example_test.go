@@ -1,12 +1,12 @@
 package am_test
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/am"
-	"github.com/doorbell/doorbell/events"
 )
 
 // Errors are left unchecked here, for brevity.
@@ -14,16 +14,12 @@ func Example() {
 	ctx := context.Background()
 	job, _ := doorbell.Join(ctx)
 	defer job.Close()
-	w, _ := job.NewWorker()
 
-	mux := am.New(w.Worker)
-	channel, _ := mux.Handle("greetings", 100, 4)
-	stream, _ := mux.Open(w.Endpoint(), "greetings", nil)
-	_ = stream.Send([]byte("hello"), new(events.Request))
-
-	_ = w.Until(ctx, func() bool { return channel.Len() > 0 })
-	data, origin := channel.Front()
-	fmt.Printf("%s from %v\n", data, origin)
-	channel.Pop()
-	// Output: hello from rank 0, worker 1
+	const shout am.ID = 1
+	job.Messages().Handle(shout, func(m *am.Message) error {
+		return m.Reply(bytes.ToUpper(m.Data))
+	})
+	reply, _ := job.Messages().Call(ctx, doorbell.Endpoint{Rank: 0}, shout, nil, []byte("hello"), nil)
+	fmt.Printf("%s\n", reply)
+	// Output: HELLO
 }

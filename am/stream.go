@@ -3,38 +3,44 @@ package am
 import (
 	"encoding/binary"
 	"fmt"
+	"time"
 
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/fifo"
 )
 
-// MaxBacklog bounds the sends that wait on one stream.
-const MaxBacklog = 1 << 18
-
 // Stream sends messages, in order, to one channel.
 type Stream struct {
 	credits int
-	direct  int // the largest message that may skip the backlog now, or -1
+	direct  int // the largest frame that may skip the backlog now, or -1
 	link    *events.Link
-	whole   uint32 // the immediate of a frameWhole
+	whole   uint32 // the immediate of a frameWhole with no header
 
-	// OnFail, if set, runs inside Advance when the stream fails.
-	OnFail func(error)
-
+	onFail  func(*Stream)
 	peer    *peer
 	number  uint32
 	id      string
+	mode    Mode
 	state   streamState
-	size    int
+	size    int // the largest message
+	eager   int // and the largest that is not offered
 	closing bool
 	err     error
 	opened  *events.Request
 
-	backlog fifo.List[*send]
-	queued  int
+	backlog   fifo.List[*Outbound] // not yet sent or offered
+	offers    map[uint32]*Outbound
+	taken     fifo.List[*Outbound] // offers whose parts are due
+	retracted fifo.List[*Outbound]
+	nextOffer uint32
+	queued    int // all of those
+	copied    int // the cost of the copies among them
+
 	pumper  events.Deferred
-	free    fifo.Free[send]
+	pumping bool
+	stall   *time.Timer // runs from when the credits ran out
+	free    fifo.Free[Outbound]
 }
 
 type streamState uint8
@@ -46,25 +52,17 @@ const (
 	streamOver // nothing more goes out
 )
 
-// send is a message in the backlog.
-type send struct {
-	stream  *Stream
-	data    []byte // what is left to send
-	begun   bool   // its first fragment has gone
-	aborted bool
-	request *events.Request
-	copied  []byte         // backs data for TrySend
-	promise events.Request // and stands in for its request
-	place   fifo.Elem[*send]
-}
-
-// Open starts a stream to the channel with that id. It can be sent on at once,
-// and r, which may be nil, ends when the channel has answered. If that does not
+// Open starts a stream to the Inbox with that id. It can be sent on at once,
+// and r, which may be nil, ends when the Inbox has answered. If that does not
 // exist within events.Patience, the stream fails.
 func (m *Mux) Open(to events.Endpoint, id string, r *events.Request) (*Stream, error) {
 	if err := checkID(id); err != nil {
 		return nil, err
 	}
+	return m.start(to, &Stream{id: id, size: MaxSlot, eager: MaxSlot, opened: r})
+}
+
+func (m *Mux) start(to events.Endpoint, s *Stream) (*Stream, error) {
 	link, err := m.worker.Link(to)
 	if err != nil {
 		return nil, err
@@ -76,12 +74,15 @@ func (m *Mux) Open(to events.Endpoint, id string, r *events.Request) (*Stream, e
 		}
 		p.unused, p.streams = append(p.unused, uint32(len(p.streams))), append(p.streams, nil)
 	}
-	last := len(p.unused) - 1
-	s := &Stream{direct: -1, link: link, peer: p, number: p.unused[last], id: id, size: MaxSize, opened: r}
-	if err := events.Begin(m.worker, r, (*opening)(s)); err != nil {
+	if err := events.Begin(m.worker, s.opened, (*opening)(s)); err != nil {
 		return nil, err
 	}
-	s.whole, s.pumper.Run = imm(frameWhole, s.number), s.pump
+	last := len(p.unused) - 1
+	s.direct, s.link, s.peer, s.number, s.nextOffer = -1, link, p, p.unused[last], FirstNumber
+	s.whole, s.pumper.Run = imm(frameWhole, s.number, 0), s.resume
+	if s.mode == Matched {
+		s.eager = min(link.Inline(), maxEager)
+	}
 	p.unused, p.streams[s.number] = p.unused[:last], s
 	s.kick()
 	return s, nil
@@ -92,71 +93,13 @@ type opening Stream
 
 func (o *opening) Cancel() { (*Stream)(o).Close() }
 
+// Peer returns the endpoint at the other end.
+func (s *Stream) Peer() events.Endpoint { return s.peer.endpoint }
+
 // Err returns why the stream takes no more messages, or nil.
 func (s *Stream) Err() error { return s.err }
 
-// Inject sends a message that fits one frame, if that can be done at once.
-func (s *Stream) Inject(data []byte) bool {
-	if s.credits > 0 && len(data) <= s.direct && s.link.Inject(s.whole, data) {
-		s.credits--
-		return true
-	}
-	return false
-}
-
-// TrySend sends a copy of data, or returns hal.ErrFull itself if it has to wait
-// for credit. The end of a large message may leave in later calls of Advance.
-func (s *Stream) TrySend(data []byte) error {
-	if s.Inject(data) {
-		return nil
-	}
-	if err := s.check(data); err != nil {
-		return err
-	}
-	if s.credits == 0 || s.queued > 0 || len(data) <= s.link.Inline() {
-		return hal.ErrFull
-	}
-	m := s.newSend()
-	if err := events.Begin(s.peer.mux.worker, &m.promise, m); err != nil {
-		return err
-	}
-	events.Promise(&m.promise)
-	if s.enqueue(m, data, &m.promise); m.place.Listed() {
-		m.copied = append(m.copied[:0], m.data...)
-		m.data = m.copied
-	}
-	return nil
-}
-
-// Send sends data when it can. The stream owns data until r, which may not be
-// nil, is done; the message is then with the device.
-func (s *Stream) Send(data []byte, r *events.Request) error {
-	if err := s.check(data); err != nil {
-		return err
-	}
-	if s.queued == MaxBacklog {
-		return fmt.Errorf("%w: %d sends are waiting", hal.ErrFull, MaxBacklog)
-	}
-	m := s.newSend()
-	if err := events.Begin(s.peer.mux.worker, r, m); err != nil {
-		return err
-	}
-	s.enqueue(m, data, r)
-	return nil
-}
-
-func (s *Stream) check(data []byte) error {
-	if s.err == nil && len(data) > s.size {
-		return s.tooLarge(data)
-	}
-	return s.err
-}
-
-func (s *Stream) tooLarge(data []byte) error {
-	return fmt.Errorf("%w: a message of %d bytes, limit %d", hal.ErrTooLarge, len(data), s.size)
-}
-
-// Close ends the stream after the messages in its backlog.
+// Close ends a stream to an Inbox, after the messages in its backlog.
 func (s *Stream) Close() {
 	if s.err == nil {
 		s.closing, s.err = true, fmt.Errorf("sender: %w", hal.ErrClosed)
@@ -165,123 +108,23 @@ func (s *Stream) Close() {
 	}
 }
 
-func (s *Stream) newSend() *send {
-	m := s.free.Get()
-	if m == nil {
-		m = &send{stream: s}
-		m.place.Value = m
-	}
-	return m
-}
-
-func (s *Stream) enqueue(m *send, data []byte, r *events.Request) {
-	m.data, m.begun, m.aborted, m.request = data, false, false, r
-	s.backlog.Push(&m.place)
-	s.queued++
-	s.kick()
-}
-
-func (s *Stream) kick() {
-	if !s.pump() {
-		s.link.Defer(&s.pumper)
-	}
-}
-
-// pump sends what it can. It reports false if it waits for room, as against credit.
-func (s *Stream) pump() bool {
-	s.direct = -1
-	if s.state == streamOver || s.link.Err() != nil {
-		return true
-	}
-	if s.state == streamNew {
-		if !s.link.TrySend(imm(frameOpen, s.number), nil, []byte(s.id)) {
-			return false
-		}
-		s.state = streamOpen
-	}
-	for e := s.backlog.Front(); e != nil; e = s.backlog.Front() {
-		m := e.Value
-		if !m.begun && s.credits == 0 {
-			return true
-		}
-		err := error(nil)
-		if !m.begun && len(m.data) > s.size {
-			err = s.tooLarge(m.data)
-		} else if !m.push() {
-			return false
-		}
-		m.finish(err)
-	}
-	if !s.closing {
-		s.direct = min(s.size, s.link.Inline())
-		return true
-	}
-	if !s.link.TrySend(imm(frameBye, s.number), nil, nil) {
-		return false
-	}
-	s.state = streamOver
-	return true
-}
-
-// push sends m's frames, and reports whether the last has gone.
-func (m *send) push() bool {
-	s := m.stream
-	if m.aborted {
-		return s.link.TrySend(imm(frameAbort, s.number), nil, nil)
-	}
-	for !m.begun || len(m.data) > 0 {
-		kind, header := uint32(frameMore), s.peer.header[:0]
-		if !m.begun {
-			if kind = frameWhole; len(m.data) > s.link.Inline() {
-				kind, header = frameFirst, binary.LittleEndian.AppendUint32(header, uint32(len(m.data)))
-			}
-		}
-		n := min(len(m.data), s.link.Inline())
-		if kind == frameFirst {
-			n -= 64 // room for the size, which keeps later fragments on cache lines
-		}
-		if !s.link.TrySend(imm(kind, s.number), header, m.data[:n]) {
-			return false
-		}
-		if m.data = m.data[n:]; !m.begun {
-			m.begun = true
-			s.credits--
-		}
-	}
-	return true
-}
-
-func (m *send) finish(err error) {
-	r := m.request
-	m.data, m.request = nil, nil
-	m.place.Remove()
-	m.stream.queued--
-	m.stream.free.Put(m)
-	events.Finish(r, err)
-}
-
-// Cancel implements events.Canceler. No part of a cancelled message is delivered.
-func (m *send) Cancel() {
-	if m.begun {
-		r := m.request
-		m.data, m.request, m.aborted = nil, nil, true
-		events.Finish(r, hal.ErrCanceled)
-	} else {
-		m.finish(hal.ErrCanceled)
-	}
-	m.stream.kick()
-}
-
 func (s *Stream) fromReceiver(kind uint32, data []byte) error {
 	p := s.peer
 	switch {
 	case s.state == streamNew:
 		return protocolError("a reply for stream %d, which is not open", s.number)
-	case kind == frameAccept && len(data) == 8:
+	case kind == frameAccept && len(data) == 8 && s.mode == slotted:
 		s.credits, s.size = int(binary.LittleEndian.Uint32(data)), int(binary.LittleEndian.Uint32(data[4:]))
+		s.eager = s.size
 		s.answer(nil)
 	case kind == frameCredit && len(data) == 4:
 		s.credits += int(binary.LittleEndian.Uint32(data))
+		s.unstall()
+	case kind == frameTake && len(data) == offerSize:
+		// An offer that is not there has been retracted.
+		if m := s.offers[binary.LittleEndian.Uint32(data)]; m != nil && !m.take(binary.LittleEndian.Uint64(data[4:])) {
+			return protocolError("a take that does not fit its offer of %d bytes", m.left)
+		}
 	case kind == frameClosed, kind == frameNotFound:
 		p.streams[s.number], p.unused = nil, append(p.unused, s.number)
 		if kind == frameClosed {
@@ -303,16 +146,39 @@ func (s *Stream) answer(err error) {
 	events.Finish(r, err)
 }
 
+// stalled notes that a message has had to be offered for lack of credit. If that lasts,
+// the program may be in a deadlock, which it should hear of.
+func (s *Stream) stalled() {
+	if s.stall != nil {
+		return
+	}
+	s.stall = time.AfterFunc(events.Patience, func() {
+		s.peer.mux.worker.Node().Log.Warn("doorbell: sends wait for their receives to be posted, since the receiver holds all the unreceived messages that it can",
+			"channel", s.id, "receiver", s.Peer().String(), "bytes", window, "for", events.Patience)
+	})
+}
+
+func (s *Stream) unstall() {
+	if s.stall != nil {
+		s.stall.Stop()
+		s.stall = nil
+	}
+}
+
 func (s *Stream) fail(err error) {
 	s.state, s.direct = streamOver, -1
 	if s.err == nil {
 		s.err = err
 	}
 	s.answer(err)
+	s.unstall()
 	for s.backlog.Front() != nil {
 		s.backlog.Front().Value.finish(err)
 	}
-	if s.OnFail != nil {
-		s.OnFail(err)
+	for _, m := range s.offers {
+		m.finish(err)
+	}
+	if s.onFail != nil {
+		s.onFail(s)
 	}
 }

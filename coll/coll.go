@@ -1,276 +1,183 @@
-// Package coll has operations that every rank of a job calls together. Programs
-// reach them through package doorbell.
+// Package coll has collective operations. A function such as [Allreduce] describes
+// this rank's part in one as a [Call], which a group then runs:
 //
-// All ranks must call the same operations in the same order. One that fails or
-// is cancelled breaks the group: all later ones fail, on every rank.
+//	err := job.World().Do(ctx, coll.Allreduce(sums, values, coll.Sum))
+//
+// All ranks of a group make the same calls in the same order, and no rank's call succeeds
+// before all have made it and agree on it. One that fails or is cancelled breaks the
+// group: all later ones fail, on every rank. With [Call.Invite], only the root calls.
+//
+// [Group] is safe from any goroutine, and [WorkerGroup] belongs to a Worker's owner.
+// Programs get both from package doorbell.
 package coll
 
 import (
-	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"math/bits"
-	"slices"
-	"strconv"
-	"strings"
-	"time"
-	"unicode"
+	"unsafe"
 
-	"github.com/doorbell/doorbell/am"
-	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
-	"github.com/doorbell/doorbell/internal/fifo"
+	"github.com/doorbell/doorbell/internal/kernel"
 )
 
-// MaxValue bounds what one rank gives to an Allgather.
-const MaxValue = 1 << 20
-
-const (
-	barrier = "Barrier"
-
-	// grace lets a collective that a dead rank had finished end on the others too.
-	grace = 500 * time.Millisecond
-)
-
-// ErrBroken is wrapped, beside the cause where that is known, by the errors of a broken group.
+// ErrBroken is wrapped, beside the cause, by the errors of a broken group.
 var ErrBroken = errors.New("the group is broken")
 
-// Group is the Workers that have one number, on every rank. It belongs to its Worker's owner.
-type Group struct {
-	mux    *am.Mux
-	self   events.Endpoint
-	size   int
-	rounds []round
-	err    error
+// Number is Go's number types.
+type Number = kernel.Number
 
-	queue fifo.Queue[*operation] // the first is under way
-	free  fifo.Free[operation]
-	round int
-	sent  bool
-	out   []byte // this round's message: its purpose, then each value after its length
-	have  int    // values in out
+// Op is how a reduction combines elements.
+type Op struct {
+	code kernel.Op
+	of   kernel.Type // that f takes
+	f    func(dst, a, b []byte)
 }
 
-// round is one step of Bruck's algorithm: each rank sends what it has to the one
-// 2^k before it, and so gets that of the one 2^k after it.
-type round struct {
-	to, from *am.Stream // from carries nothing, and only fails when its rank is lost
-	inbox    *am.Channel
-	sending  events.Request
-}
+// The operations follow Go's operators, for overflow, NaN and -0 too. Min and Max take
+// no complex numbers, and the rest after them only integers. A logical one gives 0 or 1.
+var (
+	Sum        = Op{code: kernel.Sum}
+	Product    = Op{code: kernel.Product}
+	Min        = Op{code: kernel.Min}
+	Max        = Op{code: kernel.Max}
+	And        = Op{code: kernel.And}
+	Or         = Op{code: kernel.Or}
+	Xor        = Op{code: kernel.Xor}
+	LogicalAnd = Op{code: kernel.LogicalAnd}
+	LogicalOr  = Op{code: kernel.LogicalOr}
+	LogicalXor = Op{code: kernel.LogicalXor}
+)
 
-func channelID(round int) string { return "collectives, round " + strconv.Itoa(round) }
+// userOp is the code of every Func.
+const userOp kernel.Op = 15
 
-// New returns the group of mux's Worker.
-func New(mux *am.Mux) (*Group, error) {
-	w := mux.Worker()
-	g := &Group{mux: mux, self: w.Endpoint(), size: w.Node().Size}
-	g.rounds = make([]round, bits.Len(uint(g.size-1)))
-	for i := range g.rounds {
-		inbox, err := mux.Handle(channelID(i), am.MaxSize, 8)
-		if err != nil {
-			return nil, err
+// Func returns the Op of an associative function. It need not commute: a always stands
+// for lower ranks than b. It runs as a handler does, so it must not block.
+func Func[T Number](f func(a, b T) T) Op {
+	if f == nil {
+		return Op{}
+	}
+	return Op{userOp, kernel.TypeOf[T](), func(dst, a, b []byte) {
+		out, x, y := kernel.Elements[T](dst), kernel.Elements[T](a), kernel.Elements[T](b)
+		for i := range out {
+			out[i] = f(x[i], y[i])
 		}
-		g.rounds[i].inbox, inbox.OnMessage = inbox, g.step
-	}
-	death := w.Node().Death()
-	context.AfterFunc(death, func() {
-		time.AfterFunc(grace, func() { w.Schedule(func() { g.fail(context.Cause(death)) }) })
-	})
-	return g, nil
+	}}
 }
 
-// Barrier ends r once every rank has called it.
-func (g *Group) Barrier(r *events.Request) error { return g.Allgather(barrier, nil, nil, r) }
+// Kind is which collective a Call is.
+type Kind uint8
 
-// Allgather ends r once *all, unless it is nil, holds every rank's value. The
-// purpose names the caller, so that ranks which disagree get an error.
-func (g *Group) Allgather(purpose string, value []byte, all *[][]byte, r *events.Request) error {
-	w := g.mux.Worker()
-	w.Enter()
-	defer w.Leave()
-	if len(value) > MaxValue { // the other ranks must not pair with this one's next call
-		g.fail(fmt.Errorf("rank %d: %w: a value of %d bytes, limit %d", g.self.Rank, hal.ErrTooLarge, len(value), MaxValue))
+// The kinds.
+const (
+	KindBarrier Kind = iota
+	KindBroadcast
+	KindScatter
+	KindGather
+	KindReduce
+	KindAllreduce
+	KindReduceScatter
+	KindAllgather
+	KindAlltoall
+	kindValues
+	kindSplit
+)
+
+var kindNames = [16]string{"Barrier", "Broadcast", "Scatter", "Gather", "Reduce", "Allreduce", "ReduceScatter", "Allgather", "Alltoall", "Allgather", "Split"}
+
+func (k Kind) String() string { return kindNames[k%16] }
+
+func (k Kind) rooted() bool  { return k >= KindBroadcast && k <= KindReduce }
+func (k Kind) reduces() bool { return k >= KindReduce && k <= KindReduceScatter }
+
+// Call is one rank's part in a collective. The library owns its slices until it has
+// ended. They may overlap in any way, which is how a call works in place. A rank's block
+// of a slice is the one at its number, when the slice is cut into one for each rank.
+// The zero Call is a barrier.
+type Call struct {
+	kind     Kind
+	element  kernel.Type
+	op       Op
+	root     int
+	dst, src []byte
+	invite   *invite
+}
+
+func newCall[T Number](kind Kind, dst, src []T, op Op, root int) Call {
+	return Call{kind: kind, element: kernel.TypeOf[T](), op: op, root: root, dst: kernel.Bytes(dst), src: kernel.Bytes(src)}
+}
+
+// Broadcast copies the root's buf to every other rank's.
+func Broadcast[T Number](buf []T, root int) Call { return newCall(KindBroadcast, buf, buf, Op{}, root) }
+
+// Scatter copies each rank's block of the root's src to that rank's dst. Other ranks' src may be nil.
+func Scatter[T Number](dst, src []T, root int) Call {
+	return newCall(KindScatter, dst, src, Op{}, root)
+}
+
+// Gather copies each rank's src to its block of the root's dst. Other ranks' dst may be nil.
+func Gather[T Number](dst, src []T, root int) Call { return newCall(KindGather, dst, src, Op{}, root) }
+
+// Reduce combines all ranks' src, element by element, into the root's dst. Other ranks' dst may be nil.
+func Reduce[T Number](dst, src []T, op Op, root int) Call {
+	return newCall(KindReduce, dst, src, op, root)
+}
+
+// Allreduce is Reduce into every rank's dst. All get the same bits, and so does each run
+// with the same ranks on the same hosts.
+func Allreduce[T Number](dst, src []T, op Op) Call { return newCall(KindAllreduce, dst, src, op, 0) }
+
+// ReduceScatter is Reduce, with each rank's block of the result in that rank's dst.
+func ReduceScatter[T Number](dst, src []T, op Op) Call {
+	return newCall(KindReduceScatter, dst, src, op, 0)
+}
+
+// Allgather is Gather into every rank's dst.
+func Allgather[T Number](dst, src []T) Call { return newCall(KindAllgather, dst, src, Op{}, 0) }
+
+// Alltoall copies block j of rank i's src to block i of rank j's dst.
+func Alltoall[T Number](dst, src []T) Call { return newCall(KindAlltoall, dst, src, Op{}, 0) }
+
+// size returns the bytes that all ranks must agree on.
+func (c *Call) size() int {
+	if c.kind == KindScatter || c.kind == KindReduceScatter {
+		return len(c.dst)
 	}
-	if g.err != nil && !w.Closed() {
-		return g.err
+	return len(c.src)
+}
+
+// check returns what is wrong with c on that rank of n.
+func (c *Call) check(rank, n int) error {
+	dst, src, size := len(c.dst), len(c.src), c.element.Size()
+	var fits bool
+	switch c.kind {
+	case KindGather, KindAllgather:
+		fits = dst == n*src
+	case KindScatter, KindReduceScatter:
+		fits = src == n*dst
+	case KindAlltoall:
+		fits = dst == src && dst/size%n == 0
+	default:
+		fits = dst == src
 	}
-	op := g.free.Get()
-	if op == nil {
-		op = &operation{group: g}
+	switch {
+	case uint(c.root) >= uint(n):
+		return fmt.Errorf("%w: root %d in a group of %d", hal.ErrRange, c.root, n)
+	case !fits && (rank == c.root || !c.kind.rooted()):
+		return fmt.Errorf("%w: %v from %d elements into %d, in a group of %d", hal.ErrInvalid, c.kind, src/size, dst/size, n)
+	case !c.kind.reduces():
+	case c.op.code == kernel.Replace:
+		return fmt.Errorf("%w: %v needs an operation", hal.ErrInvalid, c.kind)
+	case c.op.f != nil && c.op.of != c.element:
+		return fmt.Errorf("%w: a function of %v on elements of %v", hal.ErrInvalid, c.op.of, c.element)
+	case c.op.f == nil && !(&kernel.Combiner{Op: c.op.code, Type: c.element}).Valid():
+		return fmt.Errorf("%w: there is no %v of %v", hal.ErrInvalid, c.op.code, c.element)
 	}
-	if err := events.Begin(w, r, op); err != nil {
-		return err
-	}
-	op.purpose, op.value, op.all, op.request = purpose, value, all, r
-	g.queue.Push(op)
-	g.step()
 	return nil
 }
 
-type operation struct {
-	group   *Group
-	purpose string
-	value   []byte
-	all     *[][]byte
-	request *events.Request
-}
+func address(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }
 
-func (op *operation) Cancel() {
-	r := op.request
-	op.request = nil
-	op.group.fail(fmt.Errorf("rank %d cancelled a %s", op.group.self.Rank, op.purpose))
-	events.Finish(r, hal.ErrCanceled)
-}
-
-// step goes as far as the messages that have come allow.
-func (g *Group) step() {
-	for g.queue.Len() > 0 {
-		op := *g.queue.At(0)
-		if g.have == 0 {
-			g.out, g.have = appendField(appendField(g.out[:0], op.purpose), op.value), 1
-		}
-		for ; g.round < len(g.rounds); g.round, g.sent = g.round+1, false {
-			if done, err := g.exchange(op); err != nil {
-				g.fail(err)
-				return
-			} else if !done {
-				return
-			}
-		}
-		if op.all != nil {
-			*op.all = g.values()
-		}
-		g.round, g.have = 0, 0
-		g.finish(nil)
-	}
-}
-
-// exchange does the current round, and reports whether it is over.
-func (g *Group) exchange(op *operation) (bool, error) {
-	r := &g.rounds[g.round]
-	if !g.sent {
-		if err := g.connect(g.round); err != nil {
-			return false, err
-		}
-		if g.sent = true; !r.to.Inject(g.out) {
-			if err := r.to.Send(g.out, &r.sending); err != nil {
-				return false, err
-			}
-		}
-	}
-	switch {
-	case !r.sending.Done() || r.sending.Err() != nil:
-		return false, r.sending.Err()
-	case r.inbox.Len() == 0:
-		return false, r.from.Err()
-	}
-	message, origin := r.inbox.Front()
-	defer r.inbox.Pop()
-	purpose, values, ok := cutField(message)
-	switch {
-	case ok && len(purpose) == 0:
-		return false, news(values)
-	case string(purpose) != op.purpose:
-		return false, fmt.Errorf("%w: rank %d called %s where rank %d called %q",
-			hal.ErrInvalid, g.self.Rank, op.purpose, origin.Rank, purpose)
-	}
-	for want := min(2*g.have, g.size); g.have < want; g.have++ {
-		var value []byte
-		if value, values, ok = cutField(values); !ok {
-			return false, fmt.Errorf("%v: %w: too few values", origin, hal.ErrProtocol)
-		}
-		g.out = appendField(g.out, value)
-	}
-	return true, nil
-}
-
-func (g *Group) connect(round int) (err error) {
-	r := &g.rounds[round]
-	open := func(distance int) (*am.Stream, error) {
-		s, err := g.mux.Open(events.Endpoint{Rank: (g.self.Rank + distance) % g.size, Worker: g.self.Worker}, channelID(round), nil)
-		if err == nil {
-			s.OnFail = func(error) { g.step() }
-		}
-		return s, err
-	}
-	if r.to == nil {
-		r.sending.OnDone = func(*events.Request) { g.step() }
-		if r.to, err = open(g.size - 1<<round); err != nil {
-			return err
-		}
-	}
-	if r.from == nil {
-		r.from, err = open(1 << round)
-	}
-	return err
-}
-
-// values returns copies of the gathered values, by rank.
-func (g *Group) values() [][]byte {
-	all := make([][]byte, g.size)
-	_, rest, _ := cutField(slices.Clone(g.out))
-	for i := range all {
-		all[(g.self.Rank+i)%g.size], rest, _ = cutField(rest)
-	}
-	return all
-}
-
-func (g *Group) finish(err error) {
-	op := g.queue.Pop()
-	r := op.request
-	*op = operation{group: g}
-	g.free.Put(op)
-	events.Finish(r, err)
-}
-
-// fail breaks the group, and tells each rank that would wait for this one.
-func (g *Group) fail(cause error) {
-	if g.err != nil {
-		return
-	}
-	g.err = fmt.Errorf("%w: %w", ErrBroken, cause)
-	for g.queue.Len() > 0 {
-		g.finish(g.err)
-	}
-	message := appendField(nil, "")
-	if message = append(message, 0); errors.Is(cause, hal.ErrPeerLost) {
-		message[len(message)-1] = 1
-	}
-	message = append(message, cause.Error()...)
-	for i := range g.rounds {
-		if g.connect(i) == nil {
-			_ = g.rounds[i].to.Send(message, new(events.Request)) // a lost rank needs no telling
-		}
-	}
-}
-
-// news is another rank's reason for breaking the group: whether a peer was lost, then its text.
-type news string
-
-func (n news) Error() string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsPrint(r) {
-			return r
-		}
-		return -1
-	}, string(n))
-}
-
-func (n news) Is(target error) bool { return target == hal.ErrPeerLost && n != "" && n[0] == 1 }
-
-func appendField[T string | []byte](b []byte, field T) []byte {
-	return append(binary.LittleEndian.AppendUint32(b, uint32(len(field))), field...)
-}
-
-func cutField(b []byte) (field, rest []byte, ok bool) {
-	if len(b) < 4 {
-		return nil, nil, false
-	}
-	n := int(binary.LittleEndian.Uint32(b))
-	if b = b[4:]; n > len(b) {
-		return nil, nil, false
-	}
-	return b[:n:n], b[n:], true
+func overlap(a, b []byte) bool {
+	return len(a) > 0 && len(b) > 0 && (address(a)-address(b) < uintptr(len(b)) || address(b)-address(a) < uintptr(len(a)))
 }

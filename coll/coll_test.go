@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"fmt"
-	"strings"
 	"testing"
 	"time"
 
@@ -51,18 +50,89 @@ func TestAllgather(t *testing.T) {
 	}
 }
 
+// Each case has a group of its own. Rank 3 alone makes the second call.
 func TestRanksThatDisagreeGetAnError(t *testing.T) {
-	Run(t, 5, func(r *Rank) {
-		var err error
-		if r.Rank() == 3 {
-			_, err = r.NewWindow(r.Ctx, 8)
-		} else {
-			err = r.Barrier(r.Ctx)
+	Both(t, 5, func(r *Rank) {
+		small, large := make([]float64, 4), make([]float64, 100_000)
+		for _, c := range []struct {
+			usual, odd coll.Call
+			says       []string
+		}{
+			{coll.Call{}, coll.Broadcast(small, 0), []string{"Barrier", "Broadcast"}},
+			{coll.Broadcast(small, 0), coll.Broadcast(small, 3), []string{"at root 0", "at root 3"}},
+			{coll.Broadcast(small, 3), coll.Broadcast(small, 0), []string{"at root 0", "at root 3"}},
+			{coll.Broadcast(small, 0), coll.Broadcast(large, 0), []string{"of 4 float64", "of 100000 float64"}},
+			{coll.Reduce(small, small, coll.Sum, 3), coll.Reduce(small, small, coll.Sum, 4), []string{"at root 3", "at root 4"}},
+			{coll.Gather(large[:20], small, 0), coll.Gather(nil, small[:3], 0), []string{"Gather of 3", "Gather of 4"}},
+			{coll.Allreduce(large, large, coll.Sum), coll.Allreduce(small, small, coll.Sum), []string{"of 4 float64", "of 100000 float64"}},
+			{coll.Allreduce(small, small, coll.Sum), coll.Allreduce(small, small, coll.Max), []string{"with sum", "with max"}},
+			{coll.Broadcast(small, 0), coll.Broadcast(make([]int64, 4), 0), []string{"float64", "int64"}},
+
+			// These are wrong in themselves.
+			{coll.Broadcast(small, 0), coll.Broadcast(small, 5), []string{"root 5 in a group of 5"}},
+			{coll.Allgather(large[:20], small), coll.Allgather(small, small), []string{"from 4 elements into 4"}},
+			{coll.Alltoall(large[:5], large[5:10]), coll.Alltoall(small, small), []string{"from 4 elements into 4"}},
+			{coll.Allreduce(small, small, coll.Sum), coll.Allreduce(small, small, coll.Xor), []string{"no xor of float64"}},
+			{coll.Allreduce(small, small, coll.Sum), coll.Allreduce(small, small, coll.Op{}), []string{"needs an operation"}},
+			{coll.Allreduce(small, small, coll.Sum), coll.Allreduce(small, small, coll.Func(add)), []string{"function of uint64"}},
+		} {
+			g := Must(r.API.World().Split(r.Ctx, 0, 0))
+			if r.Rank() == 3 {
+				c.usual = c.odd
+			}
+			Says(g.Start(c.usual).Wait(r.Ctx), doorbell.ErrBroken, c.says...)
+			Is(g.Start(coll.Call{}).Wait(r.Ctx), doorbell.ErrBroken)
+			OK(g.Close())
 		}
-		Is(err, doorbell.ErrBroken)
-		Is(r.Barrier(r.Ctx), doorbell.ErrBroken)
-		Expect(strings.Contains(err.Error(), "NewWindow"), "%q does not say what differs", err)
-		time.Sleep(200 * time.Millisecond) // a rank that left would be another cause
+		r.Sync()
+	})
+}
+
+// Neither sends any data, since each takes the other for the root, or itself.
+func TestTwoRanksThatDisagreeOnTheRoot(t *testing.T) {
+	Run(t, 2, func(r *Rank) {
+		for flip := range 2 {
+			root := r.Rank() ^ flip
+			for _, call := range []coll.Call{coll.Broadcast([]int{1}, root), coll.Gather([]int{0, 0}, []int{1}, root)} {
+				Says(Must(r.World().Split(r.Ctx, 0, 0)).Do(r.Ctx, call), doorbell.ErrInvalid, "at root 0", "at root 1")
+			}
+		}
+		r.Sync()
+	})
+}
+
+func TestAWindowAgainstABarrier(t *testing.T) {
+	Run(t, 3, func(r *Rank) {
+		apart := Must(r.World().Split(r.Ctx, 0, 0))
+		if r.Rank() == 1 {
+			Says(Err(r.NewWindow(r.Ctx, 8)), doorbell.ErrBroken, "NewWindow")
+		} else {
+			Says(r.Barrier(r.Ctx), doorbell.ErrBroken, "NewWindow")
+		}
+		OK(apart.Barrier(r.Ctx))
+	})
+}
+
+func TestAFunctionThatPanics(t *testing.T) {
+	Run(t, 3, func(r *Rank) {
+		g, values := Must(r.World().Split(r.Ctx, 0, 0)), []int{1}
+		Says(g.Do(r.Ctx, coll.Reduce(values, values, coll.Func(func(a, b int) int { panic("oops") }), 0)), doorbell.ErrBroken, "panicked: oops")
+		r.Sync()
+	})
+}
+
+func TestADeathSparesOtherGroups(t *testing.T) {
+	Processes(t, 3, func(r *Rank) {
+		survivors := Must(r.World().Split(r.Ctx, r.Rank()/2, 0))
+		switch r.SyncBeforeFault(); r.Rank() {
+		case 0:
+			r.Procs[2].Kill()
+		case 2:
+			<-r.Ctx.Done()
+		}
+		Says(r.Barrier(r.Ctx), doorbell.ErrPeerLost, "rank 2")
+		time.Sleep(600 * time.Millisecond) // a death fails its groups within half a second
+		OK(survivors.Barrier(r.Ctx))
 	})
 }
 

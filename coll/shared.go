@@ -4,46 +4,87 @@ import (
 	"context"
 	"sync"
 
+	"github.com/doorbell/doorbell/am"
 	"github.com/doorbell/doorbell/events"
 )
 
-// Shared is a Group that any goroutine may use. Calls that overlap on one rank
-// have no order, so goroutines must still agree with the other ranks on one.
-type Shared struct {
+// Group is a group of ranks that any goroutine may use. Its methods are those of [WorkerGroup].
+// Calls that overlap on one rank have no order, so goroutines must still agree with the other
+// ranks on one; or each can have a group of its own.
+type Group struct {
 	shared *events.Shared
-	group  *Group
+	inner  *WorkerGroup
 }
 
-// Share returns the group of the Worker behind shared.
-func Share(shared *events.Shared, g *Group) *Shared { return &Shared{shared, g} }
+// Share returns a group of the Worker behind shared. Programs call doorbell.Job.World.
+func Share(shared *events.Shared, g *WorkerGroup) *Group { return &Group{shared, g} }
 
-// StartBarrier returns a request that is done once every rank has entered the barrier.
-func (s *Shared) StartBarrier() *events.SharedRequest { return s.start(barrier, nil, nil) }
+// Rank returns this rank's number in the group.
+func (g *Group) Rank() int { return g.inner.Rank() }
 
-// Allgather returns every rank's value; see Group.Allgather.
-func (s *Shared) Allgather(ctx context.Context, purpose string, value []byte) (all [][]byte, err error) {
-	err = s.start(purpose, value, &all).Await(ctx)
+// Size returns the number of ranks in the group.
+func (g *Group) Size() int { return g.inner.Size() }
+
+// JobRank returns the number in the job of a rank of the group, or -1 if there is none.
+func (g *Group) JobRank(rank int) int { return g.inner.JobRank(rank) }
+
+// Barrier returns once every rank has called it.
+func (g *Group) Barrier(ctx context.Context) error { return g.Do(ctx, Call{}) }
+
+// Do runs a call, and returns when this rank's part has ended.
+func (g *Group) Do(ctx context.Context, call Call) error { return g.Start(call).Await(ctx) }
+
+// Start starts a call.
+func (g *Group) Start(call Call) *events.SharedRequest {
+	c := sharedCalls.Get().(*sharedCall)
+	c.group, c.call = g.inner, call
+	return g.shared.Start(&c.SharedRequest, c)
+}
+
+// Values returns every rank's value; see WorkerGroup.Values.
+func (g *Group) Values(ctx context.Context, purpose string, value []byte) (all [][]byte, err error) {
+	err = g.shared.StartFunc(func(r *events.Request) error { return g.inner.Values(purpose, value, &all, r) }).Wait(ctx)
 	return all, err
 }
 
-func (s *Shared) start(purpose string, value []byte, all *[][]byte) *events.SharedRequest {
-	c := calls.Get().(*call)
-	c.op = operation{group: s.group, purpose: purpose, value: value, all: all}
-	return s.shared.Start(&c.SharedRequest, c)
+// Split returns the group of the ranks that gave this colour; see WorkerGroup.Split.
+func (g *Group) Split(ctx context.Context, colour, key int) (*Group, error) {
+	var part *WorkerGroup
+	err := g.shared.StartFunc(func(r *events.Request) error { return g.inner.Split(colour, key, &part, r) }).Wait(ctx)
+	if err != nil || part == nil {
+		return nil, err
+	}
+	return &Group{g.shared, part}, nil
 }
 
-type call struct {
+// Handle sets the handler of an id, for all groups of the Shared API; see WorkerGroup.Handle.
+func (g *Group) Handle(id am.ID, handler Handler) {
+	g.shared.Lock()
+	defer g.shared.Unlock()
+	g.inner.Handle(id, handler)
+}
+
+// Close frees a group that came from Split; see WorkerGroup.Close.
+func (g *Group) Close() error {
+	g.shared.Lock()
+	defer g.shared.Unlock()
+	return g.inner.Close()
+}
+
+// sharedCall is a Call that may be handed to the Worker's holder.
+type sharedCall struct {
 	events.SharedRequest
-	op operation
+	group *WorkerGroup
+	call  Call
 }
 
-var calls = sync.Pool{New: func() any { return new(call) }}
+var sharedCalls = sync.Pool{New: func() any { return new(sharedCall) }}
 
-func (c *call) Start(_ *events.Worker, r *events.Request) error {
-	return c.op.group.Allgather(c.op.purpose, c.op.value, c.op.all, r)
+func (c *sharedCall) Start(_ *events.Worker, r *events.Request) error {
+	return c.group.Start(c.call, r)
 }
 
-func (c *call) Recycle() {
-	c.op = operation{}
-	calls.Put(c)
+func (c *sharedCall) Recycle() {
+	c.group, c.call = nil, Call{}
+	sharedCalls.Put(c)
 }

@@ -13,7 +13,7 @@ import (
 
 // Group is the ranks that create and close a window together.
 type Group interface {
-	Allgather(ctx context.Context, purpose string, value []byte) ([][]byte, error)
+	Values(ctx context.Context, purpose string, value []byte) ([][]byte, error)
 }
 
 // Window is memory on every rank that every rank can reach. Its methods are safe
@@ -50,7 +50,7 @@ func (m *Memory) NewWindow(ctx context.Context, group Group, size int, access ha
 	if localErr != nil {
 		said = append([]byte{failed}, localErr.Error()...)
 	}
-	all, err := group.Allgather(ctx, "NewWindow", said)
+	all, err := group.Values(ctx, "NewWindow", said)
 	if localErr != nil {
 		err = localErr
 	}
@@ -142,7 +142,7 @@ func (w *Window) Close(ctx context.Context) error {
 		return nil
 	}
 	err := w.flush(ctx, allRanks)
-	_, groupErr := w.group.Allgather(ctx, "Window.Close", nil)
+	_, groupErr := w.group.Values(ctx, "Window.Close", nil)
 	w.release()
 	return errors.Join(err, groupErr, w.local.Close())
 }

@@ -29,6 +29,8 @@ type Link struct {
 	batch   []hal.Descriptor // send, as a slice
 	poster  hal.Port
 	inline  int
+	local   bool
+	sends   uint // that TrySend has made
 
 	up       bool // connected, and not failed
 	settled  bool // Connect has returned
@@ -86,7 +88,7 @@ func (w *Worker) newLink(m *meeting) {
 	l.send[0].Conn, l.batch = l.conn, l.send[:]
 	l.event[0] = hal.Descriptor{Op: hal.OpPut, Flags: hal.RaiseEvent, Conn: l.conn}
 	l.port = &w.ports[m.route.device]
-	l.poster, l.inline = l.port.Port, l.port.inline
+	l.poster, l.inline, l.local = l.port.Port, l.port.inline, l.port.local
 	w.connecting.Add(1)
 }
 
@@ -98,6 +100,9 @@ func (l *Link) Err() error { return l.err }
 
 // Inline returns the size of the largest message that TrySend takes.
 func (l *Link) Inline() int { return l.inline }
+
+// Local reports whether the peer shares memory with this process.
+func (l *Link) Local() bool { return l.local }
 
 // Receiver returns the layer that takes the Link's messages.
 func (l *Link) Receiver() Receiver {
@@ -115,9 +120,10 @@ func (l *Link) TrySend(imm uint32, header, data []byte) bool {
 	}
 	d := &l.send[0]
 	d.Imm, d.Header, d.Data = imm, header, data
-	taken := l.port.Post(l.send[:]) == 1
+	taken := l.poster.Post(l.batch)
 	d.Header, d.Data = nil, nil
-	return taken
+	l.sends += uint(taken)
+	return taken == 1
 }
 
 // Inject is TrySend with no header, on a Link that has been up. The Link keeps
@@ -160,17 +166,24 @@ func (l *Link) wait(list *fifo.List[*Deferred], d *Deferred) {
 	l.worker.armed = false
 }
 
-// resume runs deferred work in order, and returns how much of it finished.
+// resume runs deferred work, and returns how much of it got on. One-sided operations
+// keep their order. Senders take turns, so that a long message holds no other up.
 func (l *Link) resume() (n int) {
 	if !l.up && l.err == nil {
 		return 0
 	}
+	sends := l.sends
 	for i := range l.pending {
 		list := &l.pending[i]
 		for e := list.Front(); e != nil && e.Value.Run(); e = list.Front() {
 			e.Remove()
 			n++
 		}
+	}
+	if e := l.pending[0].Front(); e != nil && l.sends != sends {
+		e.Remove()
+		l.pending[0].Push(e)
+		n++
 	}
 	if l.pending[0].Front() == nil && l.pending[1].Front() == nil {
 		l.stalled.Remove()

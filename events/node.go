@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"log/slog"
 	"slices"
 	"sync"
 
@@ -42,6 +43,11 @@ type Config struct {
 	// Route returns the index of the device that reaches a rank.
 	Route func(rank int) int
 
+	// Host returns a number that is the same for ranks that share memory.
+	Host func(rank int) int
+
+	Log *slog.Logger
+
 	// Send queues msg for the Receive of another rank's Node, in order, and does
 	// not block. If it cannot be delivered, Lose is called.
 	Send func(rank int, msg []byte)
@@ -55,8 +61,6 @@ type Node struct {
 
 	ctx      context.Context
 	stop     context.CancelCauseFunc
-	death    context.Context
-	die      context.CancelCauseFunc
 	routines sync.WaitGroup
 
 	mu       sync.Mutex
@@ -64,12 +68,14 @@ type Node struct {
 	born     chan struct{} // closed and replaced when a Worker is created
 	peers    map[int]*peer
 	lost     int
+	deaths   []Death
 	meetings map[route]*meeting
 }
 
 type peer struct {
 	ctx  context.Context
 	lose context.CancelCauseFunc
+	died bool
 }
 
 var errJobClosed = fmt.Errorf("job: %w", hal.ErrClosed)
@@ -81,7 +87,6 @@ func NewNode(config Config) *Node {
 		n.wires = append(n.wires, crc32.ChecksumIEEE([]byte(d.Info().Wire)))
 	}
 	n.ctx, n.stop = context.WithCancelCause(context.Background())
-	n.death, n.die = context.WithCancelCause(context.Background())
 	return n
 }
 
@@ -117,8 +122,23 @@ func (n *Node) peer(rank int) *peer {
 	return p
 }
 
-// Death returns a context that ends when some rank has died.
-func (n *Node) Death() context.Context { return n.death }
+// Death is a rank that ended without closing its job.
+type Death struct {
+	Rank int
+	Err  error
+}
+
+// OnDeath has f run inside Advance for each rank that has died or will. Call it once,
+// before the first Advance.
+func (w *Worker) OnDeath(f func(Death)) {
+	n := w.node
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	w.mourn = func(d Death) { w.Schedule(func() { f(d) }) }
+	for _, d := range n.deaths {
+		w.mourn(d)
+	}
+}
 
 // Lose fails all that involves a rank, once its messages have been delivered.
 // It died if it is known not to have closed its job.
@@ -126,14 +146,18 @@ func (n *Node) Lose(rank int, reason error, died bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	err := fmt.Errorf("rank %d: %w: %w", rank, hal.ErrPeerLost, reason)
-	if p := n.peer(rank); p.ctx.Err() == nil {
+	p := n.peer(rank)
+	if p.ctx.Err() == nil {
 		p.lose(err)
 		n.lost++
 	}
-	if died {
-		n.die(err)
+	if died = died && !p.died; died {
+		p.died, n.deaths = true, append(n.deaths, Death{rank, err})
 	}
 	for _, w := range n.workers {
+		if w != nil && w.mourn != nil && died {
+			w.mourn(Death{rank, err})
+		}
 		if err := n.starved(); err != nil && w != nil {
 			w.Schedule(func() { w.starve(err) })
 		}
@@ -141,10 +165,10 @@ func (n *Node) Lose(rank int, reason error, died bool) {
 }
 
 func (n *Node) starved() error {
-	if n.lost < n.Size-1 {
+	if n.lost < n.Size-1 || len(n.deaths) == 0 {
 		return nil
 	}
-	return context.Cause(n.death)
+	return n.deaths[0].Err
 }
 
 // NewWorker creates the next Worker, with a port on each device.

@@ -140,6 +140,13 @@ func (s *Shared) Spin(try func() bool) bool {
 	return done
 }
 
+// Try runs try under the lock, and once more after a poll if it reports false.
+func (s *Shared) Try(try func() bool) bool {
+	s.Lock()
+	defer s.Unlock()
+	return try() || s.poll() > 0 && try()
+}
+
 // Close closes the Worker and ends the progress goroutine. Calls that are under
 // way, and later ones, fail with hal.ErrClosed.
 func (s *Shared) Close() error {

@@ -48,6 +48,7 @@ type Worker struct {
 	conns      []*Link
 	freeConns  []hal.Conn
 	connecting sync.WaitGroup
+	mourn      func(Death)
 
 	life  atomic.Int32
 	ended chan struct{} // closed at the end of Close
@@ -56,6 +57,7 @@ type Worker struct {
 type port struct {
 	hal.Port
 	inline int
+	local  bool
 }
 
 type brokenLink struct {
@@ -77,7 +79,7 @@ func newWorker(n *Node, number int) (*Worker, error) {
 			}
 			return nil, err
 		}
-		w.ports = append(w.ports, port{p, device.Info().Limits.Inline})
+		w.ports = append(w.ports, port{p, device.Info().Limits.Inline, device.Info().Native&hal.CapMapping != 0})
 	}
 	return w, nil
 }
@@ -103,7 +105,7 @@ func (w *Worker) Attach(receiver func(*Link) Receiver) { w.attach = receiver }
 // or every other rank is lost and one of them has died.
 func (w *Worker) Starved() error { return w.starved }
 
-const concurrentUse = "doorbell: a Worker is in use by two goroutines at once; give each its own, or use the Shared API"
+const concurrentUse = "doorbell: a Worker is in use by two goroutines at once, or by a handler; give each goroutine its own, or use the Shared API"
 
 // Enter and Leave go around a layer's use of the Worker, to notice a second goroutine.
 func (w *Worker) Enter() {
@@ -241,11 +243,14 @@ func (w *Worker) starve(err error) {
 	if w.starved = err; w.closed {
 		w.starved = errWorkerClosed
 	}
-	for e := w.active.Front(); e != nil; {
-		r := e.Value
-		if e = e.Next(); r.anyPeer {
-			r.abort(err)
+	var waits []*Request // ending one may end others
+	for e := w.active.Front(); e != nil; e = e.Next() {
+		if e.Value.anyPeer {
+			waits = append(waits, e.Value)
 		}
+	}
+	for _, r := range waits {
+		r.abort(err)
 	}
 }
 

@@ -67,7 +67,7 @@ type Descriptor struct {
 }
 
 // MaxHeader bounds Descriptor.Header.
-const MaxHeader = 128
+const MaxHeader = 320
 
 // Atomic reports whether d is a fetch-add or a compare-swap.
 func (d *Descriptor) Atomic() bool { return d.Op == OpFetchAdd || d.Op == OpCompareSwap }

@@ -70,9 +70,7 @@ func (t *trial) transfer(count int, put bool) (buf []byte, remote *dma.Remote, e
 	case rank == 0 && put:
 		return t.payload(n), remote, nil
 	case rank == 0:
-		buf = make([]byte, n+t.offset)[t.offset:]
-		t.verify(func() []byte { return buf }, n)
-		return buf, remote, nil
+		return t.sink(n), remote, nil
 	case rank == 1 && put:
 		t.verify(func() []byte { return mine }, n)
 	case rank == 1:

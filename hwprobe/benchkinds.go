@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"strings"
 	"sync"
-
-	"github.com/doorbell/doorbell/events"
 )
 
 type benchKind struct {
@@ -36,13 +34,23 @@ var benchKinds = []benchKind{
 	{"queue-lat", nanoseconds, anySize, (*trial).queueLatency, "ping-pong through queues, one way"},
 	{"queue-rate", megaops, anySize, (*trial).queueStream, "a stream through a queue"},
 	{"queue-bw", gigabytes, anySize, (*trial).queueStream, "the same, as bandwidth"},
+	{"am-lat", nanoseconds, anySize, (*trial).amLatency, "a call and a reply of its size, one way"},
+	{"am-rate", megaops, anySize, (*trial).amStream, "a stream of active messages"},
+	{"tag-lat", nanoseconds, anySize, (*trial).tagLatency, "ping-pong of tagged messages, one way"},
+	{"tag-rate", megaops, anySize, (*trial).tagWindows, "tagged messages, 64 to an answer"},
+	{"tag-bw", gigabytes, anySize, (*trial).tagWindows, "the same, as bandwidth"},
+	{"tag-deep", megaops, anySize, (*trial).tagDeep, "as many receives as the size, matched in reverse"},
 	{"wake-lat", microseconds, noSize, (*trial).wakeLatency, "from a send until a sleeping receiver runs; needs one clock"},
 	{"barrier", nanoseconds, noSize, (*trial).barriers, "a barrier of all ranks"},
+	{"allreduce", nanoseconds, anySize, (*trial).allreduces, "a sum of float64 over all ranks"},
+	{"broadcast", nanoseconds, anySize, (*trial).broadcasts, "a broadcast to all ranks, from the first two in turn"},
 	{"line-lat", nanoseconds, noSize, (*trial).lineLatency, "ping-pong of a bare cache line, one way; needs shm"},
 }
 
 var headline = []string{
 	"put-rate/8", "put-bw/1048576", "get-lat/8", "get-bw/1048576", "fadd-lat/8", "event-lat/8", "queue-lat/8", "queue-rate/8",
+	"am-rate/8", "tag-lat/8", "tag-lat/4096", "tag-rate/8", "tag-bw/65536", "tag-bw/1048576", "tag-deep/1024",
+	"barrier", "allreduce/8", "allreduce/1048576",
 }
 
 func describeKinds() string {
@@ -78,19 +86,4 @@ func (t *trial) together(f func(goroutine int) error) error {
 	}
 	all.Wait()
 	return errors.Join(errs...)
-}
-
-func (t *trial) barriers() error {
-	var r events.Request
-	t.loop = func(n int) (err error) {
-		for ; n > 0 && err == nil; n-- {
-			if t.worker == nil {
-				err = t.job.Barrier(t.ctx)
-			} else if err = t.worker.Barrier(&r); err == nil {
-				err = t.worker.Wait(t.ctx, &r)
-			}
-		}
-		return err
-	}
-	return nil
 }

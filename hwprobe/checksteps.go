@@ -10,7 +10,6 @@ import (
 
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/dma"
-	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/either"
 	"github.com/doorbell/doorbell/queue"
@@ -25,6 +24,10 @@ var checkSteps = []struct {
 	{"allocated region", func(c *checker) error { return c.region(c.job.Alloc(checkSpan, doorbell.ReadWrite)) }},
 	{"registered region", func(c *checker) error { return c.region(c.job.Register(make([]byte, checkSpan), doorbell.ReadWrite)) }},
 	{"queue", (*checker).queue},
+	{"active messages", (*checker).activeMessages},
+	{"tagged messages", (*checker).taggedMessages},
+	{"collectives", (*checker).collectives},
+	{"a collective of the root alone", (*checker).rootAlone},
 }
 
 // checkSizes straddle the sizes at which backends change their ways.
@@ -160,8 +163,7 @@ func (c *checker) queue() error {
 		return err
 	}
 	defer q.Close()
-	worker := c.api.Endpoint().Worker
-	s, err := c.api.OpenQueue(c.ctx, events.Endpoint{Rank: c.next(), Worker: worker}, "check")
+	s, err := c.api.OpenQueue(c.ctx, c.at(c.next()), "check")
 	if err != nil {
 		return err
 	}
@@ -176,7 +178,7 @@ func (c *checker) queue() error {
 		if err != nil {
 			return err
 		}
-		c.expect(m.From() == events.Endpoint{Rank: c.previous(), Worker: worker}, "a message of rank %d came as from %v", c.previous(), m.From())
+		c.expect(m.From() == c.at(c.previous()), "a message of rank %d came as from %v", c.previous(), m.From())
 		c.expect(bytes.Equal(m.Data, pattern(n, c.previous())), "a message of %d bytes is wrong or out of order", n)
 	}
 	return c.api.Barrier(c.ctx)

@@ -57,14 +57,14 @@ func id(name string) (string, error) {
 
 // WorkerQueue is the receiving end of a queue, on a Worker.
 type WorkerQueue struct {
-	worker  *events.Worker
-	channel *am.Channel
-	lent    int // 1 while the caller has the message at the front
-	takers  fifo.List[*taker]
-	free    fifo.Free[taker]
-	serve   func()
-	id      string
-	err     error // set once closed
+	worker *events.Worker
+	inbox  *am.Inbox
+	lent   int // 1 while the caller has the message at the front
+	takers fifo.List[*taker]
+	free   fifo.Free[taker]
+	serve  func()
+	id     string
+	err    error // set once closed
 }
 
 // NewOnWorker creates a queue. Programs call doorbell.Worker.NewQueue.
@@ -82,7 +82,7 @@ func NewOnWorker(mux *am.Mux, name string, config Config) (*WorkerQueue, error) 
 	q := &WorkerQueue{worker: mux.Worker(), id: id}
 	q.worker.Enter()
 	defer q.worker.Leave()
-	if q.channel, err = mux.Handle(id, config.SlotSize, config.Slots); err != nil {
+	if q.inbox, err = mux.NewInbox(id, config.SlotSize, config.Slots); err != nil {
 		return nil, fmt.Errorf("%s: %w", id, err)
 	}
 	q.serve = q.serveTakers
@@ -90,23 +90,23 @@ func NewOnWorker(mux *am.Mux, name string, config Config) (*WorkerQueue, error) 
 }
 
 func (q *WorkerQueue) serveTakers() {
-	for q.takers.Front() != nil && q.channel.Len() > 0 {
+	for q.takers.Front() != nil && q.inbox.Len() > 0 {
 		t := q.takers.Front().Value
 		q.pop(t.into, t.swap)
 		t.finish(nil)
 	}
 	if q.takers.Front() == nil {
-		q.channel.OnMessage = nil
+		q.inbox.OnMessage = nil
 	}
 }
 
 // pop moves the oldest message to into, by copying or by swapping its memory.
 func (q *WorkerQueue) pop(into *Message, swap bool) {
 	if swap {
-		into.Data, into.from = q.channel.Swap(into.Data)
+		into.Data, into.from = q.inbox.Swap(into.Data)
 		return
 	}
-	data, from := q.channel.Front()
+	data, from := q.inbox.Front()
 	if len(data) == 8 && cap(into.Data) >= 8 {
 		into.Data = into.Data[:8]
 		kernel.Word(into.Data, data)
@@ -114,17 +114,17 @@ func (q *WorkerQueue) pop(into *Message, swap bool) {
 		into.Data = append(into.Data[:0], data...)
 	}
 	into.from = from
-	q.channel.Pop()
+	q.inbox.Pop()
 }
 
 // Len returns how many messages had arrived, and not been taken, at the last Advance.
-func (q *WorkerQueue) Len() int { return q.channel.Len() - q.lent }
+func (q *WorkerQueue) Len() int { return q.inbox.Len() - q.lent }
 
 // takeBack ends the loan of the last message.
 func (q *WorkerQueue) takeBack() {
 	if q.lent != 0 {
 		q.worker.Enter()
-		q.channel.Pop()
+		q.inbox.Pop()
 		q.lent = 0
 		q.worker.Leave()
 	}
@@ -132,14 +132,14 @@ func (q *WorkerQueue) takeBack() {
 
 func (q *WorkerQueue) lend() (m Message) {
 	q.lent = 1
-	m.Data, m.from = q.channel.Front()
+	m.Data, m.from = q.inbox.Front()
 	return m
 }
 
 // TryRecv takes the next message that has arrived. It makes no progress; poll
 // with Advance. The data is lent, and keeps its slot, until the next receive.
 func (q *WorkerQueue) TryRecv() (Message, bool) {
-	if q.takeBack(); q.channel.Len() == 0 {
+	if q.takeBack(); q.inbox.Len() == 0 {
 		return Message{}, false
 	}
 	return q.lend(), true
@@ -147,15 +147,15 @@ func (q *WorkerQueue) TryRecv() (Message, bool) {
 
 // Recv is TryRecv that advances the Worker until there is a message.
 func (q *WorkerQueue) Recv(ctx context.Context) (Message, error) {
-	if q.lent != 0 && q.channel.Len() > 1 && q.worker.Free() && q.channel.PopSmall() {
-		data, from := q.channel.Front()
+	if q.lent != 0 && q.inbox.Len() > 1 && q.worker.Free() && q.inbox.PopSmall() {
+		data, from := q.inbox.Front()
 		return Message{data, from}, nil
 	}
 	return q.recv(ctx)
 }
 
 func (q *WorkerQueue) recv(ctx context.Context) (Message, error) {
-	if q.takeBack(); q.channel.Len() == 0 {
+	if q.takeBack(); q.inbox.Len() == 0 {
 		if err := events.Expired(ctx); err != nil {
 			return Message{}, err
 		}
@@ -222,7 +222,7 @@ func (q *WorkerQueue) take(into *Message, swap bool, r *events.Request) error {
 	if err := events.Begin(q.worker, r, t); err != nil {
 		return err
 	}
-	t.into, t.swap, t.request, q.channel.OnMessage = into, swap, r, q.serve
+	t.into, t.swap, t.request, q.inbox.OnMessage = into, swap, r, q.serve
 	q.takers.Push(&t.place)
 	if q.serveTakers(); t.place.Listed() {
 		events.AwaitAnyPeer(r)
@@ -237,7 +237,7 @@ func (q *WorkerQueue) Close() error {
 	defer q.worker.Leave()
 	if q.err == nil {
 		q.err = fmt.Errorf("%s: %w", q.id, hal.ErrClosed)
-		q.channel.Close()
+		q.inbox.Close()
 		q.lent = 0
 		for q.takers.Front() != nil {
 			q.takers.Front().Value.finish(q.err)

@@ -17,12 +17,6 @@ import (
 	"github.com/doorbell/doorbell/queue"
 )
 
-func soon(r *Rank) context.Context {
-	ctx, cancel := context.WithTimeout(r.Ctx, 30*time.Millisecond)
-	context.AfterFunc(ctx, cancel)
-	return ctx
-}
-
 func TestOrderLengthAndOriginPerSender(t *testing.T) {
 	sizes := []int{8, 0, 1, 8, 8, 24, 44, 45, 56, 57, 32 << 10, 32<<10 + 1, 8, 300_000}
 	const count = 20 * 14
@@ -87,7 +81,7 @@ func TestFullQueueSlowsOnlyItsOwnSenders(t *testing.T) {
 			OK(toFull.Send(r.Ctx, []byte{byte(i)}))
 		}
 		Is(toFull.TrySend([]byte{99}), doorbell.ErrFull)
-		Is(toFull.Send(soon(r), []byte{99}), context.DeadlineExceeded)
+		Is(toFull.Send(r.Soon(), []byte{99}), context.DeadlineExceeded)
 		for range 100 {
 			OK(toOther.Send(r.Ctx, nil))
 			Must(other.Recv(r.Ctx, nil))
@@ -118,7 +112,7 @@ func TestBadArguments(t *testing.T) {
 		Is(Err(r.API.NewQueue("q", queue.Config{})), doorbell.ErrInvalid)
 		Is(Err(r.API.OpenQueue(r.Ctx, r.At(1), "q")), doorbell.ErrRange)
 		Is(Err(r.API.OpenQueue(r.Ctx, events.Endpoint{Worker: -1}, "q")), doorbell.ErrRange)
-		Is(Err(r.API.OpenQueue(soon(r), r.At(0), "never")), context.DeadlineExceeded)
+		Is(Err(r.API.OpenQueue(r.Soon(), r.At(0), "never")), context.DeadlineExceeded)
 
 		s := Must(r.API.OpenQueue(r.Ctx, r.At(0), "q"))
 		Is(s.Send(r.Ctx, make([]byte, 11)), doorbell.ErrTooLarge)
@@ -176,7 +170,7 @@ func TestCancelledSendDeliversNothing(t *testing.T) {
 			s, big := Must(r.OpenQueueAt(r.Ctx, events.Endpoint{Rank: 1, Worker: 1}, "q")), make([]byte, size)
 			OK(s.Send(r.Ctx, nil))
 			r.Sync()
-			Is(s.Send(soon(r), big), context.DeadlineExceeded)
+			Is(s.Send(r.Soon(), big), context.DeadlineExceeded)
 			r.Sync()
 			OK(s.Send(r.Ctx, []byte("next")))
 			OK(s.TrySend(nil))
@@ -338,7 +332,7 @@ func TestReopeningGivesNoMoreSlots(t *testing.T) {
 		for i := range byte(3) {
 			OK(send(r.Ctx, i))
 		}
-		Is(send(soon(r), 99), context.DeadlineExceeded)
+		Is(send(r.Soon(), 99), context.DeadlineExceeded)
 		Must(q.Recv(r.Ctx, nil))
 		for i := byte(1); i < 50; i++ {
 			Expect(Must(q.Recv(r.Ctx, nil)).Data[0] == i, "message %d is wrong", i)
@@ -370,7 +364,7 @@ func TestAStreamDoesNotHideTheContext(t *testing.T) {
 	Both(t, 1, func(r *Rank) {
 		q, s := Must(r.API.NewQueue("q", queue.Config{})), Must(r.API.OpenQueue(r.Ctx, r.At(0), "q"))
 		var err error
-		for ctx := soon(r); err == nil; _, err = q.Recv(ctx, nil) {
+		for ctx := r.Soon(); err == nil; _, err = q.Recv(ctx, nil) {
 			OK(s.Send(r.Ctx, nil))
 		}
 		Is(err, context.DeadlineExceeded)

@@ -51,7 +51,7 @@ func (s *WorkerSender) StartSend(data []byte, r *events.Request) (err error) {
 	}
 	s.worker.Enter()
 	if !events.Instant(r) || !s.stream.Inject(data) {
-		err = s.stream.Send(data, r)
+		err = s.stream.Send(&am.Parcel{Data: data}, r)
 	}
 	s.worker.Leave()
 	return err

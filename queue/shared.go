@@ -30,22 +30,15 @@ func New(shared *events.Shared, mux *am.Mux, name string, config Config) (*Queue
 // TryRecv is Recv that reports false instead of waiting.
 func (q *Queue) TryRecv(buf []byte) (Message, bool) {
 	m := Message{Data: buf}
-	for polled := false; ; polled = true {
-		q.shared.Lock()
-		ok := q.pop(&m, false)
-		q.shared.Unlock()
-		if ok {
-			return m, true
-		}
-		if polled || q.shared.Advance() == 0 {
-			return Message{}, false
-		}
+	if !q.shared.Try(func() bool { return q.pop(&m, false) }) {
+		return Message{}, false
 	}
+	return m, true
 }
 
 // pop takes a message if one is waiting. The caller holds the Worker.
 func (q *Queue) pop(into *Message, swap bool) bool {
-	if q.queue.channel.Len() == 0 {
+	if q.queue.inbox.Len() == 0 {
 		return false
 	}
 	q.queue.pop(into, swap)
@@ -132,15 +125,9 @@ func Open(ctx context.Context, shared *events.Shared, mux *am.Mux, to events.End
 }
 
 // TrySend is Send that returns hal.ErrFull instead of waiting for a slot.
-func (s *Sender) TrySend(data []byte) error {
-	for polled := false; ; polled = true {
-		s.shared.Lock()
-		err := s.sender.TrySend(data)
-		s.shared.Unlock()
-		if err == nil || polled || s.shared.Advance() == 0 {
-			return err
-		}
-	}
+func (s *Sender) TrySend(data []byte) (err error) {
+	s.shared.Try(func() bool { err = s.sender.TrySend(data); return err == nil })
+	return err
 }
 
 // Send waits for a free slot, and returns when the message is on its way and data

@@ -123,6 +123,61 @@ static void send_stream(long n, int thread)
 		MPI_Send(NULL, 0, MPI_BYTE, 0, 1, comms[thread]);
 }
 
+/* Each message of a window has its own buffer on both sides, and each window is answered. */
+static void send_windows(long n, int thread)
+{
+	MPI_Request requests[MAX_DEPTH];
+	MPI_Status statuses[MAX_DEPTH];
+	size_t first = (size_t)thread * depth * size;
+	for (; n > 0; n--) {
+		for (size_t i = 0, at = first; i < (size_t)depth; i++, at += size) {
+			if (rank == 0)
+				MPI_Isend(source + at, size, MPI_BYTE, 1, 0, comms[thread], &requests[i]);
+			else
+				MPI_Irecv(sink + at, size, MPI_BYTE, 0, 0, comms[thread], &requests[i]);
+		}
+		MPI_Waitall(depth, requests, statuses);
+		if (rank == 0)
+			MPI_Recv(NULL, 0, MPI_BYTE, 1, 1, comms[thread], MPI_STATUS_IGNORE);
+		else
+			MPI_Send(NULL, 0, MPI_BYTE, 0, 1, comms[thread]);
+	}
+}
+
+/* The receiver posts depth receives of 8 bytes, and then has them matched in reverse. */
+static void deep_matches(long n, int thread)
+{
+	MPI_Request *requests = malloc(depth * sizeof *requests);
+	MPI_Status *statuses = malloc(depth * sizeof *statuses);
+	require(requests != NULL && statuses != NULL, "out of memory");
+	for (; n > 0; n--) {
+		if (rank == 0) {
+			MPI_Recv(NULL, 0, MPI_BYTE, 1, 0, comms[thread], MPI_STATUS_IGNORE);
+			for (int i = depth - 1; i >= 0; i--)
+				MPI_Isend(source + 8 * i, 8, MPI_BYTE, 1, i, comms[thread], &requests[i]);
+		} else {
+			for (int i = 0; i < depth; i++)
+				MPI_Irecv(sink + 8 * i, 8, MPI_BYTE, 0, i, comms[thread], &requests[i]);
+			MPI_Send(NULL, 0, MPI_BYTE, 0, 0, comms[thread]);
+		}
+		MPI_Waitall(depth, requests, statuses);
+	}
+	free(requests);
+	free(statuses);
+}
+
+static void allreduces(long n, int thread)
+{
+	while (n-- > 0)
+		MPI_Allreduce(source, sink, size / 8, MPI_DOUBLE, MPI_SUM, comms[thread]);
+}
+
+static void broadcasts(long n, int thread)
+{
+	for (long turn = 0; turn < 2 * n; turn++)
+		MPI_Bcast(turn % 2 == rank ? source : sink, size, MPI_BYTE, turn % 2, comms[thread]);
+}
+
 static void barriers(long n, int thread)
 {
 	while (n-- > 0)
@@ -147,7 +202,7 @@ static void line_pingpong(long n, int thread)
 }
 
 /* Where a case leaves its data, and on which rank. */
-enum result { NOWHERE, WINDOW_1, SINK_0, SINK_1 };
+enum result { NOWHERE, WINDOW_1, SINK_0, SINK_1, FIRST_OF_SINK_1, SUMS };
 
 static const struct kind {
 	const char *name, *unit;
@@ -165,9 +220,17 @@ static const struct kind {
 	{"fadd-lat", "ns", fetch_adds, false, 1, NOWHERE},
 	{"event-lat", "ns", put_pingpong, false, 2, WINDOW_1},
 	{"queue-lat", "ns", send_pingpong, false, 2, SINK_1},
-	{"queue-rate", "Mop/s", send_stream, true, 1, SINK_1},
-	{"queue-bw", "GB/s", send_stream, true, 1, SINK_1},
+	{"queue-rate", "Mop/s", send_stream, true, 1, FIRST_OF_SINK_1},
+	{"queue-bw", "GB/s", send_stream, true, 1, FIRST_OF_SINK_1},
+	{"am-lat", "ns", send_pingpong, false, 2, SINK_1},
+	{"am-rate", "Mop/s", send_stream, true, 1, FIRST_OF_SINK_1},
+	{"tag-lat", "ns", send_pingpong, false, 2, SINK_1},
+	{"tag-rate", "Mop/s", send_windows, true, 1, SINK_1},
+	{"tag-bw", "GB/s", send_windows, true, 1, SINK_1},
+	{"tag-deep", "Mop/s", deep_matches, false, 1, SINK_1},
 	{"barrier", "ns", barriers, false, 1, NOWHERE},
+	{"allreduce", "ns", allreduces, false, 1, SUMS},
+	{"broadcast", "ns", broadcasts, false, 2, SINK_1},
 	{"line-lat", "ns", line_pingpong, false, 2, NOWHERE},
 };
 
@@ -245,13 +308,15 @@ static void run(const char *name, double seconds)
 			kind = &kinds[i];
 	require(kind != NULL, "unknown case");
 	size = name[length] ? strtoul(name + length + 1, NULL, 10) : 8;
-	require(size > 0, "a size must be above zero");
-	size_t fit = (64 << 20) / size;
+	require(size > 0 || kind->loop != put_pingpong, "the size must be above zero");
+	size_t fit = (64 << 20) / (size > 0 ? size : 1);
 	depth = !kind->streams || fit < 1 ? 1 : fit < MAX_DEPTH ? (int)fit : MAX_DEPTH;
+	if (kind->loop == deep_matches)
+		depth = size, size = 8;
 	int width = kind->streams && threads > 1 ? threads : 1;
 	size_t bytes = size * depth * width;
 
-	bool one_sided = kind->loop != send_pingpong && kind->loop != send_stream && kind->loop != barriers;
+	bool one_sided = kind->result == WINDOW_1 || kind->result == SINK_0 || kind->loop == fetch_adds || kind->loop == line_pingpong;
 	MPI_Info info;
 	MPI_Info_create(&info);
 	MPI_Info_set(info, "alloc_shared_noncontig", "true");
@@ -276,6 +341,8 @@ static void run(const char *name, double seconds)
 	sink = heap(bytes);
 	for (size_t i = 0; i < bytes; i++)
 		source[i] = (i * 2654435761u >> 13) | 1;
+	for (size_t i = 0; kind->result == SUMS && i < bytes / 8; i++)
+		memcpy(source + 8 * i, &(double){i + rank}, 8);
 	if (kind->result == SINK_0)
 		memcpy(window, source, bytes);
 	count = 0;
@@ -290,7 +357,11 @@ static void run(const char *name, double seconds)
 	if (kind->result == WINDOW_1 && rank == 1)
 		require(memcmp(window, source, bytes) == 0, "the window is wrong");
 	if ((kind->result == SINK_0 && rank == 0) || (kind->result == SINK_1 && rank == 1))
-		require(memcmp(sink, source, kind->result == SINK_0 ? bytes : size) == 0, "the data is wrong");
+		require(memcmp(sink, source, bytes) == 0, "the data is wrong");
+	if (kind->result == FIRST_OF_SINK_1 && rank == 1)
+		require(memcmp(sink, source, size) == 0, "the data is wrong");
+	for (size_t i = 0; kind->result == SUMS && i < bytes / 8; i++)
+		require(memcmp(sink + 8 * i, &(double){2 * i + 1}, 8) == 0, "a sum is wrong");
 	if (one_sided) {
 		MPI_Win_unlock_all(win);
 		MPI_Win_free(&win);

@@ -47,16 +47,17 @@ func (p *port) Post(batch []hal.Descriptor) int {
 		return p.postAll(batch)
 	}
 	d, e := &batch[0], l.byConn[batch[0].Conn]
-	if e == nil || len(d.Header) != 0 || e.tx.cells >= e.tx.cellLimit || e.link.failure.Load() != nil {
+	if e == nil || e.tx.cells >= e.tx.cellLimit || e.link.failure.Load() != nil {
 		return p.postAll(batch)
 	}
 	switch word := uint64(d.Imm) << 32; {
-	case d.Op == hal.OpSend && d.Flags == 0 && len(d.Data) == 8:
+	case d.Op == hal.OpSend && d.Flags == 0 && len(d.Data) == 8 && len(d.Header) == 0:
 		e.tx.setWord(d.Data)
 		e.tx.publish(word|8<<lengthBit, 1)
 	case d.Op == hal.OpPut && d.Flags == hal.RaiseEvent && d.Remote == nil && len(d.Data) == 0:
 		e.tx.publish(word|wordEvent, 1)
-	case d.Op != hal.OpSend || d.Flags != 0 || len(d.Data) > inline || !e.tx.write(word, nil, d.Data):
+	case d.Op != hal.OpSend || d.Flags != 0 || len(d.Header) > hal.MaxHeader || len(d.Header)+len(d.Data) > inline ||
+		!e.tx.write(word, d.Header, d.Data):
 		return p.postAll(batch)
 	}
 	if e.link.fence || e.tx.ring.readerAsleep.Load() != 0 {

@@ -50,7 +50,9 @@ func (r *reader) read(out []hal.Completion, conn hal.Conn) (n int, err error) {
 		case size > linePayload && size <= maxPayload:
 			var start uint64
 			start, r.bulk = place(r.bulk, size)
-			c.Data = ring.bulk[start:][:size:size]
+			if c.Data = ring.bulk[start:][:size:size]; r.due() {
+				out = out[:n+1] // so that the writer refills this part while the next is read
+			}
 		default:
 			r.cells, r.stuck = at, true
 			return n, fmt.Errorf("%w: its ring holds the record %#x", hal.ErrProtocol, word)

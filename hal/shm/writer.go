@@ -95,7 +95,7 @@ func (w *writer) write(word uint64, header, data []byte) bool {
 		payload = payload[copy(payload, header):]
 	}
 	if len(data) > 0 {
-		kernel.Copy(payload, data)
+		kernel.Publish(payload, data)
 	}
 	w.publish(word|uint64(n)<<lengthBit, cells)
 	return true

@@ -25,6 +25,9 @@ type API interface {
 	NewEvent(n int) (Event, error)
 	NewQueue(name string, config queue.Config) (Queue, error)
 	OpenQueue(ctx context.Context, at events.Endpoint, name string) (Sender, error)
+	Tags(context uint32) Tags
+	Messages() Messages
+	World() Group
 }
 
 // Memory is one region of a peer. The Post calls only start their work, for Flush to finish.

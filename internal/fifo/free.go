@@ -15,5 +15,8 @@ func (f *Free[T]) Get() *T {
 	return v
 }
 
+// Len returns how many objects are kept.
+func (f *Free[T]) Len() int { return len(f.spent) }
+
 // Put keeps v for a later Get.
 func (f *Free[T]) Put(v *T) { f.spent = append(f.spent, v) }

@@ -6,13 +6,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"math/rand/v2"
 	"os"
 	"os/exec"
 	"runtime"
+	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/dma"
@@ -188,6 +192,44 @@ func (r *Rank) SyncBeforeFault() {
 	for i := 0; r.Rank() == 0 && i < r.Size(); i++ {
 		Must(left.Recv(r.Ctx, nil))
 	}
+}
+
+// Soon returns a context that ends in a moment, for a call that must not finish.
+func (r *Rank) Soon() context.Context {
+	ctx, cancel := context.WithTimeout(r.Ctx, 30*time.Millisecond)
+	context.AfterFunc(ctx, cancel)
+	return ctx
+}
+
+// Says fails the rank unless err wraps want, and its text has each of the phrases.
+func Says(err, want error, phrases ...string) {
+	if !errors.Is(err, want) || slices.ContainsFunc(phrases, func(p string) bool { return !strings.Contains(err.Error(), p) }) {
+		fail("got the error %v, want %v with %q", err, want, phrases)
+	}
+}
+
+// Log keeps what a job logs.
+type Log struct {
+	mu   sync.Mutex
+	text strings.Builder
+}
+
+// Option has a job write to l.
+func (l *Log) Option() doorbell.Option {
+	return doorbell.WithLogger(slog.New(slog.NewTextHandler(l, nil)))
+}
+
+func (l *Log) Write(b []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.text.Write(b)
+}
+
+// Has reports whether the phrase has been logged.
+func (l *Log) Has(phrase string) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return strings.Contains(l.text.String(), phrase)
 }
 
 // At returns the endpoint of a rank that matches this rank's API.

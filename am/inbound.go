@@ -1,0 +1,161 @@
+package am
+
+import (
+	"errors"
+
+	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/internal/fifo"
+	"github.com/doorbell/doorbell/internal/kernel"
+)
+
+// Inbound is a message at its receiver, whose data may be still to come. An eager one
+// is held, against its sender's credit, until it is told where to land.
+type Inbound struct {
+	Header []byte
+	Size   int
+	Note   any // the layer's own
+
+	source *source
+	cost   int
+	number uint32 // of its offer
+
+	offered   bool // and not yet taken
+	announced bool
+	complete  bool
+	filled    int // of the bytes that are due
+	due       int
+	held      []byte
+	taker     Taker
+	wanted    int
+	place     fifo.Elem[*Inbound]
+}
+
+// Taker is where a message lands.
+type Taker interface {
+	// Fill is lent the message's bytes from that offset on, in order. Unless the sender
+	// gave a Layout, every call but the last has a multiple of 64 bytes.
+	Fill(offset int, data []byte)
+
+	// Landed is called once, last. An error says that the sender cancelled, or is lost.
+	// The Inbound is gone when it returns.
+	Landed(m *Inbound, err error)
+}
+
+var errRetracted = errors.New("its sender has cancelled the message")
+
+func (s *source) newInbound(header []byte, size int) *Inbound {
+	m := s.channel.free.Get()
+	if m == nil {
+		m = new(Inbound)
+		m.place.Value = m
+	}
+	m.Header, m.Size, m.source = append(m.Header[:0], header...), size, s
+	return m
+}
+
+// From returns who sent the message.
+func (m *Inbound) From() *events.Endpoint { return &m.source.origin }
+
+// Held returns the data, if all of it has come and is held.
+func (m *Inbound) Held() ([]byte, bool) { return m.held[:m.filled], m.complete }
+
+func (m *Inbound) announce() {
+	m.announced = true
+	m.source.channel.dispatcher.Arrived(m)
+}
+
+// Land has the first n bytes go to t, which may be over before it returns. The rest are dropped.
+func (m *Inbound) Land(n int, t Taker) {
+	m.taker, m.wanted = t, n
+	if s := m.source; m.offered {
+		m.offered, m.due = false, n
+		s.taken.Push(&m.place)
+		s.peer.reply(reply{kind: frameTake, number: m.number, size: n, source: s})
+		return
+	}
+	if n = min(n, m.filled); n > 0 {
+		t.Fill(0, m.held[:n])
+	}
+	if m.complete {
+		m.end(nil)
+	}
+}
+
+// Discard drops the message, or what is left of it if it is landing. Its Taker hears no more.
+func (m *Inbound) Discard() { m.Land(0, nobody{}) }
+
+type nobody struct{}
+
+func (nobody) Fill(int, []byte)       {}
+func (nobody) Landed(*Inbound, error) {}
+
+// GiveBack undoes a Land of the whole message. The caller copies what it has been
+// given so far to the slice that is returned.
+func (m *Inbound) GiveBack() []byte {
+	m.taker = nil
+	m.hold()
+	return m.held[:m.filled]
+}
+
+// hold makes room for the data. It rounds up, so that growing sizes allocate rarely.
+func (m *Inbound) hold() {
+	if cap(m.held) < m.Size {
+		m.held = make([]byte, max(m.Size, min(m.Size+m.Size/4, m.source.channel.eager)))
+	}
+	m.held = m.held[:m.Size]
+}
+
+// fill takes the next bytes, and reports false if they are too many.
+func (m *Inbound) fill(data []byte) bool {
+	if len(data) > m.due-m.filled {
+		return false
+	}
+	if m.taker == nil {
+		m.hold()
+		kernel.Copy(m.held[m.filled:], data)
+	} else if n := min(len(data), m.wanted-m.filled); n > 0 {
+		m.taker.Fill(m.filled, data[:n])
+	}
+	if m.filled += len(data); m.filled < m.due {
+		return true
+	}
+	m.complete = true
+	if m.detach(); m.taker != nil {
+		m.end(nil)
+	} else if !m.announced {
+		m.announce()
+	}
+	return true
+}
+
+// detach has the stream forget m.
+func (m *Inbound) detach() {
+	if s := m.source; s.partial == m {
+		s.partial = nil
+	} else {
+		delete(s.offers, m.number)
+		m.place.Remove()
+	}
+}
+
+func (m *Inbound) withdraw(err error) {
+	if m.detach(); m.taker == nil && m.announced {
+		m.source.channel.dispatcher.Withdrawn(m, err)
+	}
+	m.end(err)
+}
+
+// spareInbounds bounds the memory that a channel keeps after a burst.
+const spareInbounds = 1024
+
+func (m *Inbound) end(err error) {
+	s := m.source
+	if s.release(m.cost); m.taker != nil {
+		m.taker.Landed(m, err)
+	}
+	m.Note, m.source, m.taker, m.held = nil, nil, nil, m.held[:0]
+	m.cost, m.filled, m.offered, m.announced, m.complete = 0, 0, false, false, false
+	if c := s.channel; c.mode == slotted || c.free.Len() < spareInbounds && cap(m.held) <= c.eager {
+		c.free.Put(m)
+	}
+}

@@ -1,0 +1,252 @@
+package am
+
+import (
+	"fmt"
+
+	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/fifo"
+	"github.com/doorbell/doorbell/internal/layout"
+)
+
+// Parcel is what a Stream sends.
+type Parcel struct {
+	Header []byte // up to MaxPrefix bytes, which are copied at once
+	Data   []byte
+	Layout *layout.Layout // stands in for Data if it is set
+	Offer  bool           // no data goes until the receiver has taken the message
+}
+
+// Sender is the layer that owns an Outbound.
+type Sender interface {
+	// Sent is called once, when the data is with the device or never will be. It may be
+	// called before Start returns. The Outbound is gone by then.
+	Sent(err error)
+}
+
+// Outbound is a message that could not leave within its call.
+type Outbound struct {
+	stream *Stream
+	state  outboundState
+	offer  bool
+	number uint32 // of its offer
+	header []byte
+	left   int // bytes to send
+	piece  int // in each frame
+
+	data      []byte // the next of them: all, or those that are staged
+	scattered bool
+	cursor    *layout.Cursor
+	stage     *[]byte
+
+	owner   Sender
+	request *events.Request
+	copied  []byte         // backs data for Copy
+	cost    int            // of the copy
+	promise events.Request // stands in for its request
+	place   fifo.Elem[*Outbound]
+}
+
+type outboundState uint8
+
+const (
+	outboundWaiting outboundState = iota
+	outboundBegun                 // its first fragment has gone
+	outboundAborted               // after that
+	outboundOffered
+	outboundTaken
+)
+
+// Inject sends a message that fits one frame to an Inbox, if that can be done at once.
+func (s *Stream) Inject(data []byte) bool {
+	if s.credits > 0 && len(data) <= s.direct && s.link.Inject(s.whole, data) {
+		s.credits--
+		return true
+	}
+	return false
+}
+
+// InjectWith is Inject for the streams of a Dialer.
+func (s *Stream) InjectWith(header, data []byte) bool {
+	cost := overhead + len(data)
+	if s.credits >= cost && len(header)+len(data) <= s.direct && s.link.TrySend(s.whole|uint32(len(header))<<headerShift, header, data) {
+		s.credits -= cost
+		return true
+	}
+	return false
+}
+
+// TrySend sends a copy of data to an Inbox, or returns hal.ErrFull itself if it has to
+// wait for credit. The end of a large message may leave in later calls of Advance.
+func (s *Stream) TrySend(data []byte) error {
+	if s.Inject(data) {
+		return nil
+	}
+	if err := s.check(len(data)); err != nil {
+		return err
+	}
+	if s.credits == 0 || s.queued > 0 || len(data) <= s.link.Inline() {
+		return hal.ErrFull
+	}
+	return s.Copy(nil, data, 0)
+}
+
+// Copy sends a copy of the message when it can, and Worker.Close waits for that. Unless no
+// other copy is waiting, it returns hal.ErrFull if together they would take over budget bytes.
+func (s *Stream) Copy(header, data []byte, budget int) error {
+	cost := overhead + len(data)
+	if s.copied > 0 && s.copied+cost > budget && s.err == nil {
+		return hal.ErrFull
+	}
+	m, err := s.newOutbound(&Parcel{Header: header, Data: data})
+	if err == nil {
+		err = m.begin(&m.promise)
+	}
+	if err != nil {
+		return err
+	}
+	events.Promise(&m.promise)
+	m.cost, s.copied = cost, s.copied+cost
+	if s.enqueue(m); m.request == &m.promise && m.left > 0 {
+		m.copied = append(m.copied[:0], m.data...)
+		m.data = m.copied
+	}
+	return nil
+}
+
+// Send sends p when it can. The stream owns its data until r, which may not be
+// nil, is done; the message is then with the device.
+func (s *Stream) Send(p *Parcel, r *events.Request) error {
+	m, err := s.newOutbound(p)
+	if err == nil {
+		err = m.begin(r)
+	}
+	if err == nil {
+		s.enqueue(m)
+	}
+	return err
+}
+
+// Start is Send for a layer with more to do. It first stores the message in *out.
+func (s *Stream) Start(p *Parcel, owner Sender, out **Outbound) error {
+	m, err := s.newOutbound(p)
+	if err == nil {
+		m.owner, *out = owner, m
+		s.enqueue(m)
+	}
+	return err
+}
+
+func (s *Stream) check(size int) error {
+	if s.err == nil && size > s.size {
+		return s.tooLarge(size)
+	}
+	return s.err
+}
+
+func (s *Stream) tooLarge(size int) error {
+	return fmt.Errorf("%w: a message of %d bytes, limit %d", hal.ErrTooLarge, size, s.size)
+}
+
+func (s *Stream) newOutbound(p *Parcel) (*Outbound, error) {
+	data, size, plain := p.Data, len(p.Data), true
+	if p.Layout != nil {
+		if err := p.Layout.Err(); err != nil {
+			return nil, err
+		}
+		data, plain = p.Layout.Plain()
+		size = p.Layout.Size()
+	}
+	if err := s.check(size); err != nil {
+		return nil, err
+	}
+	if s.queued == MaxBacklog {
+		return nil, fmt.Errorf("%w: %d sends to %v wait to be received", hal.ErrFull, MaxBacklog, s.Peer())
+	}
+	m := s.free.Get()
+	if m == nil {
+		m = &Outbound{stream: s}
+		m.place.Value = m
+	}
+	m.state, m.offer, m.header = outboundWaiting, p.Offer, append(m.header[:0], p.Header...)
+	if m.data, m.left, m.scattered = data, size, !plain; m.scattered {
+		if m.cursor == nil {
+			m.cursor = new(layout.Cursor)
+		}
+		m.cursor.Layout = *p.Layout
+		m.cursor.Rewind()
+	}
+	return m, nil
+}
+
+func (m *Outbound) begin(r *events.Request) error {
+	if err := events.Begin(m.stream.peer.mux.worker, r, m); err != nil {
+		return err
+	}
+	m.request = r
+	return nil
+}
+
+func (s *Stream) enqueue(m *Outbound) {
+	s.backlog.Push(&m.place)
+	s.queued++
+	s.kick()
+}
+
+// take starts the parts of an offer, and reports whether that makes sense.
+func (m *Outbound) take(n uint64) bool {
+	if m.state != outboundOffered || n > uint64(m.left) {
+		return false
+	}
+	m.state, m.left, m.piece = outboundTaken, int(n), m.stream.piece(int(n))
+	m.stream.taken.Push(&m.place)
+	return true
+}
+
+// Cancel ends the message at once with hal.ErrCanceled. No part of it is delivered.
+func (m *Outbound) Cancel() {
+	s := m.stream
+	switch m.state {
+	case outboundWaiting:
+		m.finish(hal.ErrCanceled)
+	case outboundBegun:
+		m.state = outboundAborted
+		m.report(hal.ErrCanceled)
+	default:
+		delete(s.offers, m.number)
+		m.place.Remove()
+		s.retracted.Push(&m.place)
+		m.report(hal.ErrCanceled)
+	}
+	s.kick()
+}
+
+// spareOutbounds bounds the memory that a stream keeps after a burst.
+const spareOutbounds = 1024
+
+func (m *Outbound) finish(err error) {
+	s := m.stream
+	if m.place.Remove(); m.state >= outboundOffered {
+		delete(s.offers, m.number)
+	}
+	s.queued--
+	if m.report(err); s.free.Len() < spareOutbounds && cap(m.copied) <= s.eager {
+		s.free.Put(m)
+	}
+}
+
+// report gives the data back to its owner, if that has not been done.
+func (m *Outbound) report(err error) {
+	s, r, owner := m.stream, m.request, m.owner
+	if m.scattered {
+		m.cursor.Layout = layout.Layout{}
+	}
+	if m.stage != nil {
+		s.peer.mux.stages.Put(m.stage)
+	}
+	s.copied -= m.cost
+	m.data, m.stage, m.request, m.owner, m.cost = nil, nil, nil, nil, 0
+	if events.Finish(r, err); owner != nil {
+		owner.Sent(err)
+	}
+}

@@ -1,0 +1,185 @@
+package coll
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/doorbell/doorbell/am"
+	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/hal"
+)
+
+// grace lets a collective that a dead rank had finished end on the others too.
+const grace = 500 * time.Millisecond
+
+// Engine is the groups of one Worker. It talks to the Worker of the same number on other ranks.
+type Engine struct {
+	worker  *events.Worker
+	number  int // the Worker's
+	dialer  *am.Dialer
+	world   *WorkerGroup
+	groups  map[uint64]*WorkerGroup
+	made    uint64        // ids, of which this rank's number is the high part
+	lost    map[int]error // the ranks whose connections have failed, and may have lost messages
+	invites *am.Handlers
+}
+
+// NewEngine starts a Worker's collectives.
+func NewEngine(mux *am.Mux) *Engine {
+	w := mux.Worker()
+	e := &Engine{worker: w, number: w.Endpoint().Worker, groups: make(map[uint64]*WorkerGroup), lost: make(map[int]error)}
+	e.dialer, e.invites = mux.Listen("collectives", am.Matched, (*arrivals)(e)), am.NewHandlers(mux, "collective handlers")
+	e.dialer.OnFail = e.disconnected
+	e.world = e.newGroup(0, team{size: w.Node().Size, me: w.Node().Rank, standIn: -1})
+	w.OnDeath(func(d events.Death) {
+		time.AfterFunc(grace, func() { w.Schedule(func() { e.died(d) }) })
+	})
+	return e
+}
+
+// World returns the group of all ranks. Programs call doorbell.Worker.World.
+func (e *Engine) World() *WorkerGroup { return e.world }
+
+func (e *Engine) newID() uint64 {
+	e.made++
+	return uint64(e.world.me)<<44 | e.made
+}
+
+func (e *Engine) at(rank int) events.Endpoint { return events.Endpoint{Rank: rank, Worker: e.number} }
+
+// stream returns the way to a rank of the job.
+func (e *Engine) stream(rank int) (*am.Stream, error) {
+	if len(e.lost) > 0 && e.lost[rank] != nil {
+		return nil, e.lost[rank]
+	}
+	return e.dialer.To(e.at(rank))
+}
+
+func (e *Engine) disconnected(s *am.Stream) {
+	rank := s.Peer().Rank
+	if e.lost[rank] == nil {
+		e.lost[rank] = s.Err()
+	}
+	for _, g := range e.groups {
+		if g.awaited(rank) != nil {
+			g.fail(s.Err())
+		}
+	}
+}
+
+func (e *Engine) died(d events.Death) {
+	for _, g := range e.groups {
+		if g.ranks == nil || slices.Contains(g.ranks, d.Rank) {
+			g.fail(d.Err)
+		}
+	}
+}
+
+// arrivals is the Engine as its channel sees it.
+type arrivals Engine
+
+// find returns the group that a message is for, or nil if that is over.
+func (a *arrivals) find(h *header, encoded []byte) *WorkerGroup {
+	if len(encoded) < headerSize {
+		return nil
+	}
+	g := a.world
+	if h.parse(encoded); h.group != 0 {
+		g = a.groups[h.group]
+	}
+	if g == nil || g.err != nil || h.role != roleNotice && before(h.number, g.header.number) {
+		return nil
+	}
+	return g
+}
+
+func (a *arrivals) Whole(from *events.Endpoint, encoded, data []byte) bool {
+	var h header
+	g := a.find(&h, encoded)
+	if g == nil {
+		return true
+	}
+	if h.role == roleNotice || !g.current(&h) || !g.agrees(&h, encoded) {
+		return false
+	}
+	if h.role == roleProbe {
+		return true
+	}
+	s := g.awaited(from.Rank)
+	if s == nil || len(data) != len(s.buf) {
+		return false
+	}
+	if s.posted = false; len(data) > 0 {
+		s.Fill(0, data)
+	}
+	s.Landed(nil, nil)
+	return true
+}
+
+func (a *arrivals) Arrived(in *am.Inbound) {
+	var h header
+	switch g := a.find(&h, in.Header); {
+	case g == nil:
+		in.Discard()
+	case h.role == roleNotice && in.Size <= hal.MinInline:
+		in.Land(in.Size, &notice{g, h.number, make([]byte, in.Size)})
+	case g.current(&h):
+		g.accept(&h, in)
+	default:
+		in.Note, g.unchecked = g, append(g.unchecked, in)
+	}
+}
+
+// Withdrawn needs to fail nothing: a notice or the loss of the connection follows.
+func (*arrivals) Withdrawn(in *am.Inbound, _ error) {
+	g, is := in.Note.(*WorkerGroup), func(other *am.Inbound) bool { return other == in }
+	if g.unchecked = slices.DeleteFunc(g.unchecked, is); g.early != nil {
+		g.early[in.From().Rank] = slices.DeleteFunc(g.early[in.From().Rank], is)
+	}
+}
+
+// current reports whether a message is of the call that is under way.
+func (g *WorkerGroup) current(h *header) bool { return g.active != nil && h.number == g.header.number }
+
+func (g *WorkerGroup) agrees(h *header, encoded []byte) bool {
+	return h.signature == g.header.signature && string(encoded[headerSize:]) == g.active.purpose
+}
+
+// accept takes a message of the current call.
+func (g *WorkerGroup) accept(h *header, in *am.Inbound) {
+	rank := in.From().Rank
+	switch s := g.awaited(rank); {
+	case !g.agrees(h, in.Header):
+		g.fail(fmt.Errorf("%w: rank %d called %s where rank %d called %s", hal.ErrInvalid,
+			g.engine.world.me, g.header.describe(g.active.purpose), rank, h.describe(string(in.Header[headerSize:]))))
+		in.Discard()
+	case h.role != roleData:
+		in.Discard()
+	case s != nil:
+		s.land(in)
+	default:
+		if g.early == nil {
+			g.early = make(map[int][]*am.Inbound)
+		}
+		in.Note, g.early[rank] = g, append(g.early[rank], in)
+	}
+}
+
+// notice is another rank's reason for breaking a group, on its way in.
+type notice struct {
+	group  *WorkerGroup
+	number uint32
+	text   []byte
+}
+
+func (n *notice) Fill(offset int, data []byte) { copy(n.text[offset:], data) }
+
+// Landed leaves earlier calls alone, since the other rank has done its part in them.
+func (n *notice) Landed(_ *am.Inbound, err error) {
+	g := n.group
+	if err == nil && (g.doom == nil || before(n.number, g.doomed)) {
+		g.doom, g.doomed = am.ParseError(n.text), n.number
+		g.checkDoom()
+	}
+}

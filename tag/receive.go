@@ -1,0 +1,294 @@
+package tag
+
+import (
+	"fmt"
+
+	"github.com/doorbell/doorbell/am"
+	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/kernel"
+	"github.com/doorbell/doorbell/internal/layout"
+)
+
+// receive is a receive or a probe, from its start to its end.
+type receive struct {
+	node    node[receive]
+	mask    key
+	class   *class // set while it is in a table
+	kind    receiveKind
+	buf     []byte
+	room    int
+	status  *Status
+	request *events.Request
+	engine  *Engine
+
+	cursor  *layout.Cursor // stands in for buf in a receiveScattered
+	claimed *Claimed
+	bound   bool     // it is for one claimed message
+	landing *message // set while that is on its way to the buffer
+}
+
+type receiveKind uint8
+
+const (
+	receivePlain receiveKind = iota
+	receiveScattered
+	receiveClaim
+	receiveProbe
+)
+
+// begin returns a receive that is tied to r.
+func (e *Engine) begin(kind receiveKind, status *Status, r *events.Request) (*receive, error) {
+	if r == nil {
+		return nil, errNoRequest
+	}
+	rv := e.receives.Get()
+	if rv == nil {
+		rv = &receive{engine: e}
+		rv.node.entry, rv.node.place.Value = rv, &rv.node
+	}
+	if err := events.Begin(e.worker, r, rv); err != nil {
+		return nil, err
+	}
+	rv.kind, rv.bound, rv.status, rv.request = kind, false, status, r
+	return rv, nil
+}
+
+// into names the receive's memory.
+func (rv *receive) into(l *layout.Layout) {
+	var plain bool
+	rv.room = l.Size()
+	if rv.buf, plain = l.Plain(); !plain {
+		if rv.kind = receiveScattered; rv.cursor == nil {
+			rv.cursor = new(layout.Cursor)
+		}
+		rv.cursor.Layout = *l
+	}
+}
+
+func (rv *receive) waiters() *waiters {
+	if rv.kind == receiveProbe {
+		return &rv.engine.probes
+	}
+	return &rv.engine.posted
+}
+
+// post matches a new receive, or has it wait.
+func (rv *receive) post(context uint32, m *Match) {
+	e := rv.engine
+	e.serial++
+	rv.node.serial = e.serial
+	if rv.node.key, rv.mask = m.pattern(context); e.unexpected.empty() || !rv.search() {
+		rv.waiters().fresh.Push(&rv.node.place)
+		rv.watch(m.From)
+	}
+}
+
+// search reports whether a message was waiting.
+func (rv *receive) search() bool {
+	u := &rv.engine.unexpected
+	m := u.find(rv.node.key, rv.mask)
+	if m == nil {
+		return false
+	}
+	if rv.kind != receiveProbe {
+		u.remove(m)
+	}
+	rv.take(m)
+	return true
+}
+
+// watch has a waiting receive fail with its source, by keeping a stream to that open.
+func (rv *receive) watch(from events.Endpoint) {
+	if d := rv.engine.dialer; from.Rank == Any {
+		events.AwaitAnyPeer(rv.request)
+	} else if d.Known(from) == nil {
+		if _, err := d.To(from); err != nil {
+			rv.leave(err)
+		}
+	}
+}
+
+func (e *Engine) lost(s *am.Stream) {
+	for _, rv := range append(e.posted.all(), e.probes.all()...) {
+		if rv.mask.where == everything && rv.node.key.source() == s.Peer() {
+			rv.leave(s.Err())
+		}
+	}
+}
+
+func (m *message) status() Status { return Status{m.key.source(), m.key.tag, m.imm, m.in.Size} }
+
+func (m *message) claim() Claimed {
+	m.claimed = true
+	return Claimed{m.status(), m, m.serial}
+}
+
+// take gives m to a receive that is in no list.
+func (rv *receive) take(m *message) {
+	if rv.status != nil {
+		*rv.status = m.status()
+	}
+	switch rv.kind {
+	case receiveClaim:
+		*rv.claimed = m.claim()
+		fallthrough
+	case receiveProbe:
+		rv.finish(nil)
+		return
+	case receiveScattered:
+		rv.cursor.Rewind()
+	}
+	rv.landing = m
+	m.in.Land(min(m.in.Size, rv.room), rv)
+}
+
+// Fill implements am.Taker.
+func (rv *receive) Fill(offset int, data []byte) {
+	if rv.kind == receiveScattered {
+		rv.cursor.Unpack(data)
+	} else {
+		copy(rv.buf[offset:], data)
+	}
+}
+
+// Landed implements am.Taker. If the message was withdrawn, the receive waits for another.
+func (rv *receive) Landed(in *am.Inbound, err error) {
+	e := rv.engine
+	e.recycle(rv.landing)
+	switch rv.landing = nil; {
+	case err == nil:
+		rv.finish(rv.truncation(in.Size))
+	case rv.bound:
+		rv.finish(fmt.Errorf("%v: %w", *in.From(), err))
+	case !rv.search():
+		e.posted.putBack(rv)
+		from := rv.node.key.source()
+		if rv.mask.where != everything {
+			from.Rank = Any
+		}
+		rv.watch(from)
+	}
+}
+
+func (rv *receive) truncation(size int) error {
+	if size > rv.room {
+		return fmt.Errorf("%w: a message of %d bytes for a buffer of %d", ErrTruncated, size, rv.room)
+	}
+	return nil
+}
+
+// Cancel implements events.Canceler. A message that has begun to land goes back among the
+// unexpected ones, unless it is being truncated, which would have been its end anyway.
+func (rv *receive) Cancel() {
+	e, m := rv.engine, rv.landing
+	if m == nil {
+		rv.leave(hal.ErrCanceled)
+		return
+	}
+	rv.landing = nil
+	if err := rv.truncation(m.in.Size); err != nil {
+		m.in.Discard()
+		e.recycle(m)
+		rv.finish(err)
+		return
+	}
+	if landed := m.in.GiveBack(); rv.kind == receiveScattered {
+		rv.cursor.Rewind()
+		rv.cursor.Pack(landed)
+	} else {
+		copy(landed, rv.buf)
+	}
+	rv.finish(hal.ErrCanceled)
+	e.offer(m)
+	e.unexpected.index() // which puts it in its place
+}
+
+// leave ends a receive that is waiting.
+func (rv *receive) leave(err error) {
+	rv.waiters().remove(rv)
+	rv.finish(err)
+}
+
+func (rv *receive) finish(err error) {
+	r := rv.request
+	if rv.kind == receiveScattered {
+		rv.cursor.Layout = layout.Layout{}
+	}
+	rv.buf, rv.status, rv.claimed, rv.request = nil, nil, nil, nil
+	rv.engine.receives.Put(rv)
+	events.Finish(r, err)
+}
+
+// arrivals is the Engine as its channel sees it.
+type arrivals Engine
+
+func (a *arrivals) Whole(from *events.Endpoint, header, data []byte) bool {
+	if len(header) < shortHeader {
+		return true
+	}
+	k, imm := decode(from, header)
+	rv := a.posted.find(k)
+	if rv == nil || rv.kind != receivePlain || len(data) > len(rv.buf) {
+		return false
+	}
+	if len(data) == 8 {
+		kernel.Word(rv.buf, data)
+	} else {
+		copy(rv.buf, data)
+	}
+	if s := rv.status; s != nil {
+		s.From, s.Tag, s.Imm, s.Size = *from, k.tag, imm, len(data)
+	}
+	a.posted.remove(rv)
+	rv.finish(nil)
+	return true
+}
+
+func (a *arrivals) Arrived(in *am.Inbound) {
+	if len(in.Header) < shortHeader {
+		in.Discard()
+		return
+	}
+	m := a.messages.Get()
+	if m == nil {
+		m = &message{engine: (*Engine)(a)}
+		m.fresh.Value = m
+	}
+	a.serial++
+	m.key, m.imm = decode(in.From(), in.Header)
+	m.serial, m.in, in.Note = a.serial, in, m
+	(*Engine)(a).offer(m)
+}
+
+// offer gives m to the oldest receive that it fits, or has it wait.
+func (e *Engine) offer(m *message) {
+	if rv := e.posted.find(m.key); rv != nil {
+		e.posted.remove(rv)
+		rv.take(m)
+		return
+	}
+	e.unexpected.fresh.Push(&m.fresh)
+	for probe := e.probes.find(m.key); probe != nil; probe = e.probes.find(m.key) {
+		e.probes.remove(probe)
+		probe.take(m)
+	}
+}
+
+func (a *arrivals) Withdrawn(in *am.Inbound, err error) {
+	if m := in.Note.(*message); m.claimed {
+		m.in, m.err = nil, fmt.Errorf("%v: %w", *in.From(), err)
+	} else {
+		a.unexpected.remove(m)
+		(*Engine)(a).recycle(m)
+	}
+}
+
+// spareMessages bounds the memory that is kept after a burst.
+const spareMessages = 4096
+
+func (e *Engine) recycle(m *message) {
+	if m.in, m.claimed, m.err = nil, false, nil; e.messages.Len() < spareMessages {
+		e.messages.Put(m)
+	}
+}

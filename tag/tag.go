@@ -1,0 +1,119 @@
+// Package tag has tagged messages, matched as MPI's are: a receive names a source or
+// [Any], and a 64-bit tag, some of whose bits it may ignore. A message goes to the oldest
+// receive that it fits, and a receive takes the oldest message. One sender's messages
+// arrive in the order of their sending. Contexts keep libraries apart: a message fits
+// only receives in the context of its own number.
+//
+// [Context] is safe from any goroutine, and [WorkerContext] belongs to a Worker's owner.
+// Programs get both from package doorbell.
+package tag
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+
+	"github.com/doorbell/doorbell/am"
+	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/fifo"
+)
+
+// Any, as a rank, matches every endpoint.
+const Any = -1
+
+// ErrTruncated is wrapped when a message is longer than its receive's buffer. The buffer
+// then holds the start of the message, and the rest is dropped. The sender sees no error.
+var ErrTruncated = errors.New("truncated")
+
+// Envelope is where a message goes.
+type Envelope struct {
+	To  events.Endpoint
+	Tag uint64
+	Imm uint64 // goes to the receiver's Status
+
+	// Sync has the send complete only once a receive has matched it.
+	Sync bool
+}
+
+// Match is the messages that a receive or a probe takes.
+type Match struct {
+	From   events.Endpoint // its Rank may be Any
+	Tag    uint64
+	Ignore uint64 // the bits of the tag that do not count
+}
+
+// Status describes a message.
+type Status struct {
+	From events.Endpoint
+	Tag  uint64
+	Imm  uint64
+	Size int // as it was sent
+}
+
+// Claimed is a message that a matched probe has set aside for RecvClaimed. No other
+// receive can take it.
+type Claimed struct {
+	Status
+	message *message
+	serial  uint64
+}
+
+// A message's header is its tag and its context, then its immediate value unless that is zero.
+const (
+	shortHeader = 12
+	longHeader  = 20
+)
+
+// Engine is the tagged messages of one Worker, in all contexts.
+type Engine struct {
+	worker *events.Worker
+	dialer *am.Dialer
+	size   int // of the job
+	header [longHeader]byte
+
+	posted     waiters // receives and matched probes
+	probes     waiters
+	unexpected unexpected
+	serial     uint64 // of the last receive or message
+
+	receives fifo.Free[receive]
+	messages fifo.Free[message]
+}
+
+// NewEngine starts a Worker's tagged messages.
+func NewEngine(mux *am.Mux) *Engine {
+	e := &Engine{worker: mux.Worker(), size: mux.Worker().Node().Size, serial: 1<<64 - 10} // so that every run tries the wrap
+	e.dialer = mux.Listen("tagged messages", am.Matched, (*arrivals)(e))
+	e.dialer.OnFail = e.lost
+	return e
+}
+
+func (e *Engine) encode(context uint32, tag, imm uint64) []byte {
+	binary.LittleEndian.PutUint64(e.header[:], tag)
+	binary.LittleEndian.PutUint32(e.header[8:], context)
+	if imm == 0 {
+		return e.header[:shortHeader]
+	}
+	binary.LittleEndian.PutUint64(e.header[shortHeader:], imm)
+	return e.header[:]
+}
+
+// decode takes a header of at least shortHeader bytes.
+func decode(from *events.Endpoint, header []byte) (k key, imm uint64) {
+	if len(header) >= longHeader {
+		imm = binary.LittleEndian.Uint64(header[shortHeader:])
+	}
+	return newKey(binary.LittleEndian.Uint32(header[8:]), *from, binary.LittleEndian.Uint64(header)), imm
+}
+
+// valid reports whether a Match can name that source.
+func (e *Engine) valid(from events.Endpoint) bool {
+	return from.Rank == Any || uint(from.Rank) < uint(e.size) && uint(from.Worker) < events.MaxWorkers
+}
+
+func (e *Engine) errSource(from events.Endpoint) error {
+	return fmt.Errorf("%w: %v, in a job of %d ranks with up to %d Workers each", hal.ErrRange, from, e.size, events.MaxWorkers)
+}
+
+var errNoRequest = fmt.Errorf("%w: the call needs a request", hal.ErrInvalid)

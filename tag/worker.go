@@ -1,0 +1,188 @@
+package tag
+
+import (
+	"fmt"
+
+	"github.com/doorbell/doorbell/am"
+	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/layout"
+)
+
+// WorkerContext is one context of a Worker. No call blocks. One that returns an error has
+// done nothing; otherwise the library owns its buffer and its status until its request is done.
+// Where a call takes a rank, it means the Worker of this one's number there. A status may be nil.
+type WorkerContext struct {
+	engine *Engine
+	worker *events.Worker
+	number int // the Worker's
+	id     uint32
+}
+
+// Context returns the context of that number. Programs call doorbell.Worker.Tags.
+func (e *Engine) Context(id uint32) *WorkerContext {
+	return &WorkerContext{e, e.worker, e.worker.Endpoint().Worker, id}
+}
+
+func (c *WorkerContext) at(rank int) events.Endpoint {
+	return events.Endpoint{Rank: rank, Worker: c.number}
+}
+
+// tryInject reports whether the message has left.
+func (c *WorkerContext) tryInject(to events.Endpoint, tag, imm uint64, data []byte) bool {
+	s := c.engine.dialer.Known(to)
+	return s != nil && s.InjectWith(c.engine.encode(c.id, tag, imm), data)
+}
+
+// Send sends data to a rank. The request is done when the message is on its way, which
+// for a large one is after a receive has matched it.
+func (c *WorkerContext) Send(rank int, tag uint64, data []byte, r *events.Request) (err error) {
+	c.worker.Enter()
+	if r == nil || !events.Instant(r) || !c.tryInject(c.at(rank), tag, 0, data) {
+		err = c.send(&Envelope{To: c.at(rank), Tag: tag}, &am.Parcel{Data: data}, r)
+	}
+	c.worker.Leave()
+	return err
+}
+
+// SendTo is Send with all its choices.
+func (c *WorkerContext) SendTo(to Envelope, data layout.Layout, r *events.Request) error {
+	c.worker.Enter()
+	defer c.worker.Leave()
+	return c.send(&to, &am.Parcel{Layout: &data}, r)
+}
+
+func (c *WorkerContext) send(to *Envelope, p *am.Parcel, r *events.Request) error {
+	if r == nil {
+		return errNoRequest
+	}
+	s, err := c.engine.dialer.To(to.To)
+	if err != nil {
+		return err
+	}
+	p.Header, p.Offer = c.engine.encode(c.id, to.Tag, to.Imm), to.Sync
+	return s.Send(p, r)
+}
+
+// Inject sends a copy of data, and needs no request. It returns hal.ErrFull if the copies
+// that wait for that endpoint would pass am.MaxInjected; advance the Worker and try again.
+func (c *WorkerContext) Inject(to Envelope, data []byte) error {
+	if to.Sync {
+		return fmt.Errorf("%w: an injected message cannot be synchronous", hal.ErrInvalid)
+	}
+	c.worker.Enter()
+	defer c.worker.Leave()
+	if c.tryInject(to.To, to.Tag, to.Imm, data) {
+		return nil
+	}
+	s, err := c.engine.dialer.To(to.To)
+	if err != nil {
+		return err
+	}
+	return s.Copy(c.engine.encode(c.id, to.Tag, to.Imm), data, am.MaxInjected)
+}
+
+// Recv receives a message with that tag, from a rank or from Any, into the start of buf.
+// A cancelled receive takes no message, but may have written to buf.
+func (c *WorkerContext) Recv(rank int, tag uint64, buf []byte, status *Status, r *events.Request) error {
+	m := Match{From: c.at(rank), Tag: tag}
+	if !c.engine.valid(m.From) {
+		return c.engine.errSource(m.From)
+	}
+	c.worker.Enter()
+	rv, err := c.engine.begin(receivePlain, status, r)
+	if err == nil {
+		rv.buf, rv.room = buf, len(buf)
+		rv.post(c.id, &m)
+	}
+	c.worker.Leave()
+	return err
+}
+
+// RecvMatch is Recv with all its choices.
+func (c *WorkerContext) RecvMatch(m Match, into layout.Layout, status *Status, r *events.Request) error {
+	if err := into.Writable(); err != nil {
+		return err
+	}
+	return c.start(receivePlain, &m, status, r, func(rv *receive) { rv.into(&into) })
+}
+
+func (c *WorkerContext) start(kind receiveKind, m *Match, status *Status, r *events.Request, prepare func(*receive)) error {
+	if !c.engine.valid(m.From) {
+		return c.engine.errSource(m.From)
+	}
+	c.worker.Enter()
+	defer c.worker.Leave()
+	rv, err := c.engine.begin(kind, status, r)
+	if err == nil {
+		prepare(rv)
+		rv.post(c.id, m)
+	}
+	return err
+}
+
+// Probe ends r once a message that fits m is waiting, and leaves it there.
+func (c *WorkerContext) Probe(m Match, status *Status, r *events.Request) error {
+	return c.start(receiveProbe, &m, status, r, func(*receive) {})
+}
+
+// Claim is a matched probe: it takes a message as a receive would, and leaves its data for RecvClaimed.
+func (c *WorkerContext) Claim(m Match, claimed *Claimed, r *events.Request) error {
+	if claimed == nil {
+		return fmt.Errorf("%w: a matched probe needs a Claimed to fill", hal.ErrInvalid)
+	}
+	return c.start(receiveClaim, &m, nil, r, func(rv *receive) { rv.claimed = claimed })
+}
+
+// TryProbe is Probe among the messages that had arrived at the last Advance.
+func (c *WorkerContext) TryProbe(m Match) (Status, bool) {
+	c.worker.Enter()
+	defer c.worker.Leave()
+	if found := c.find(&m); found != nil {
+		return found.status(), true
+	}
+	return Status{}, false
+}
+
+// TryClaim is Claim among the messages that had arrived at the last Advance.
+func (c *WorkerContext) TryClaim(m Match) (Claimed, bool) {
+	c.worker.Enter()
+	defer c.worker.Leave()
+	found := c.find(&m)
+	if found == nil {
+		return Claimed{}, false
+	}
+	c.engine.unexpected.remove(found)
+	return found.claim(), true
+}
+
+func (c *WorkerContext) find(m *Match) *message {
+	if !c.engine.valid(m.From) {
+		return nil
+	}
+	return c.engine.unexpected.find(m.pattern(c.id))
+}
+
+// RecvClaimed receives a claimed message. It fails if the sender has cancelled that, or was
+// lost before all of it came. If it is cancelled, any receive can take the message again.
+func (c *WorkerContext) RecvClaimed(claimed Claimed, into layout.Layout, r *events.Request) error {
+	if err := into.Writable(); err != nil {
+		return err
+	}
+	c.worker.Enter()
+	defer c.worker.Leave()
+	m := claimed.message
+	switch {
+	case m == nil || m.engine != c.engine || m.serial != claimed.serial || !m.claimed:
+		return fmt.Errorf("%w: the message has been received, or was not claimed on this Worker", hal.ErrInvalid)
+	case m.err != nil:
+		return m.err
+	}
+	rv, err := c.engine.begin(receivePlain, nil, r)
+	if err == nil {
+		m.claimed, rv.bound = false, true
+		rv.into(&into)
+		rv.take(m)
+	}
+	return err
+}
