@@ -11,16 +11,35 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/doorbell/doorbell"
+	"github.com/doorbell/doorbell/am"
+	"github.com/doorbell/doorbell/coll"
 	"github.com/doorbell/doorbell/internal/either"
 	. "github.com/doorbell/doorbell/internal/testjob"
 	"github.com/doorbell/doorbell/queue"
+	"github.com/doorbell/doorbell/tag"
 )
 
-// Both ranks are in this process, so the count covers the target's side too.
-// The race detector is left out, since it makes sync.Pool drop what it is given.
+// steady fails the rank if a round allocates, once it has warmed up. Both ranks are in this
+// process, so the count covers the target's side too. The race detector is left out, since it
+// makes sync.Pool drop what it is given.
+func steady(r *Rank, round func()) {
+	const rounds = 200
+	var before, after runtime.MemStats
+	for i := range 2 * rounds {
+		if i == rounds {
+			runtime.ReadMemStats(&before)
+		}
+		round()
+		r.Sync()
+	}
+	runtime.ReadMemStats(&after)
+	r.Sync() // closing allocates
+	Expect(after.Mallocs-before.Mallocs < rounds/2, "%d rounds made %d allocations", rounds, after.Mallocs-before.Mallocs)
+}
+
 func TestNoAllocationPerOperation(t *testing.T) {
 	defer debug.SetGCPercent(debug.SetGCPercent(-1))
-	const rounds = 500
 	for _, kind := range Kinds {
 		for _, size := range []int{8, 100, 70_000} {
 			t.Run(fmt.Sprint(kind, " ", size), func(t *testing.T) {
@@ -29,11 +48,7 @@ func TestNoAllocationPerOperation(t *testing.T) {
 					m, data, buf := r.API.Memory(all[1-r.Rank()]), make([]byte, size), make([]byte, size)
 					event, q := Must(r.API.NewEvent(0)), Must(r.API.NewQueue("q", queue.Config{SlotSize: size}))
 					s := Must(r.API.OpenQueue(r.Ctx, r.At(1-r.Rank()), "q"))
-					var before, after runtime.MemStats
-					for round := range 2 * rounds {
-						if round == rounds {
-							runtime.ReadMemStats(&before)
-						}
+					steady(r, func() {
 						OK(m.Put(r.Ctx, 0, data))
 						OK(m.PostPut(0, data))
 						OK(m.PostGet(0, buf))
@@ -46,13 +61,36 @@ func TestNoAllocationPerOperation(t *testing.T) {
 						OK(event.Wait(r.Ctx))
 						OK(s.Send(r.Ctx, data))
 						Must(q.Recv(r.Ctx, buf))
-						r.Sync()
-					}
-					runtime.ReadMemStats(&after)
-					Expect(after.Mallocs-before.Mallocs < rounds/2, "%d rounds made %d allocations", rounds, after.Mallocs-before.Mallocs)
+					})
 				})
 			})
 		}
+	}
+}
+
+// The Shared API goes through the calls of a Worker, so it covers those too.
+func TestNoAllocationPerMessage(t *testing.T) {
+	defer debug.SetGCPercent(debug.SetGCPercent(-1))
+	for _, size := range []int{8, 10_000, 200_000} {
+		Run(t, 3, func(r *Rank) {
+			tags, messages, world := r.Tags(0), r.Messages(), r.World()
+			data, buf, landing, all := make([]byte, size), make([]byte, size), make([]byte, size), make([]byte, 3*size)
+			next, scattered := doorbell.Endpoint{Rank: (r.Rank() + 1) % 3}, doorbell.Strided(0, 4, doorbell.Level{Count: size / 4, Stride: 8}).In(all)
+			landed := func(m *am.Message, _ error) error { return m.Reply(m.Data[:8]) }
+			messages.Handle(0, func(m *am.Message) error { return m.Land(landing, landed) })
+			steady(r, func() {
+				first, second := tags.StartSend(next.Rank, 1, data), tags.StartSendTo(tag.Envelope{To: next, Tag: 2}, scattered)
+				Must(tags.Recv(r.Ctx, tag.Any, 2, buf))
+				OK(second.Await(r.Ctx))
+				OK(tags.RecvClaimed(r.Ctx, Must(tags.Claim(r.Ctx, tag.Match{From: doorbell.Endpoint{Rank: tag.Any}, Tag: 1})), scattered))
+				OK(first.Await(r.Ctx))
+				OK(messages.Inject(r.Ctx, next, 0, data[:8], data))
+				Must(messages.Call(r.Ctx, next, 0, nil, data, buf))
+				for _, call := range [...]coll.Call{coll.Allreduce(buf, buf, coll.Max), coll.Broadcast(buf, 1), coll.Gather(all, buf, 2), coll.Alltoall(all, all)} {
+					OK(world.Do(r.Ctx, call))
+				}
+			})
+		})
 	}
 }
 

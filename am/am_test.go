@@ -85,7 +85,7 @@ func TestNonsenseInEveryLayer(t *testing.T) {
 			word, data := uint32(7), []byte(ids[round%len(ids)]) // it opens stream 0
 			for sent := 0; link.Err() == nil; OK(r.Ctx.Err()) {
 				if link.TrySend(word, nil, data) {
-					kind, header := []uint32{0, 0, 0, 0, 4, 4, 4, 6, rng.Uint32N(16)}[rng.IntN(9)], []int{5, 8, 12, 20, 24, 32}[rng.IntN(6)]
+					kind, header := []uint32{0, 0, 0, 0, 4, 4, 4, 6, rng.Uint32N(16)}[rng.IntN(9)], []int{8, 8, 16, 24, 24, 32}[rng.IntN(6)]
 					word, data = uint32(header)<<20|kind, make([]byte, map[uint32]int{0: header + rng.IntN(20), 4: 12 + header, 6: 4}[kind])
 					for i := 0; i < 2 && len(data) > 0; i++ {
 						data[rng.IntN(len(data))] = byte(rng.IntN(256))

@@ -22,6 +22,7 @@ type origin struct {
 	calls    map[uint32]*call
 	nextCall uint32
 	spent    fifo.Free[call]
+	words    Words
 	scratch  [prefixSize + MaxHeader]byte
 }
 
@@ -31,7 +32,7 @@ type origin struct {
 func (h *Handlers) Inject(to events.Endpoint, id ID, header, data []byte) (err error) {
 	h.worker.Enter()
 	if !h.tryInject(to, id, header, data) {
-		err = h.inject(to, id, header, data)
+		err = h.injectLater(to, id, header, data)
 	}
 	h.worker.Leave()
 	return err
@@ -39,18 +40,22 @@ func (h *Handlers) Inject(to events.Endpoint, id ID, header, data []byte) (err e
 
 func (h *Handlers) tryInject(to events.Endpoint, id ID, header, data []byte) bool {
 	s := h.requests.Known(to)
-	return s != nil && len(header) <= MaxHeader && h.failures == nil && s.InjectWith(h.prefixed(id, 0, header), data)
+	if s == nil || len(header) > MaxHeader || h.failures != nil {
+		return false
+	} else if len(header) > 0 {
+		return s.InjectWith(h.prefixed(id, 0, header), data)
+	}
+	h.words.Set(0, uint64(id))
+	return s.InjectWords(&h.words, 1, data)
 }
 
-func (h *Handlers) inject(to events.Endpoint, id ID, header, data []byte) error {
+// injectLater queues a copy.
+func (h *Handlers) injectLater(to events.Endpoint, id ID, header, data []byte) error {
 	s, err := h.stream(to, header)
 	if err != nil {
 		return err
 	}
-	if header = h.prefixed(id, 0, header); s.InjectWith(header, data) {
-		return nil
-	}
-	return s.Copy(header, data, MaxInjected)
+	return s.Copy(h.prefixed(id, 0, header), data, MaxInjected)
 }
 
 func (h *Handlers) stream(to events.Endpoint, header []byte) (*Stream, error) {
@@ -68,9 +73,6 @@ func (h *Handlers) stream(to events.Endpoint, header []byte) (*Stream, error) {
 
 func (h *Handlers) prefixed(id ID, call uint32, header []byte) []byte {
 	binary.LittleEndian.PutUint64(h.scratch[:], uint64(call)<<32|uint64(id))
-	if len(header) == 0 {
-		return h.scratch[:prefixSize]
-	}
 	return append(h.scratch[:prefixSize], header...)
 }
 
@@ -194,7 +196,14 @@ func (a *answers) find(from *events.Endpoint, header []byte) *call {
 	return nil
 }
 
-func (a *answers) Whole(from *events.Endpoint, header, data []byte) bool {
+func (a *answers) Whole(from *events.Endpoint, header int, run []hal.Completion) int {
+	for i := range run {
+		a.take(from, run[i].Data[:header], run[i].Data[header:])
+	}
+	return len(run)
+}
+
+func (a *answers) take(from *events.Endpoint, header, data []byte) {
 	switch c := a.find(from, header); {
 	case len(header) != replySize:
 	case c != nil && header[4] == replyFailed:
@@ -210,7 +219,6 @@ func (a *answers) Whole(from *events.Endpoint, header, data []byte) bool {
 		}
 		a.failures[*from] = ParseError(data)
 	}
-	return true
 }
 
 // MaxReply bounds the reply to a Call.
@@ -221,7 +229,7 @@ func (a *answers) Arrived(in *Inbound) {
 	switch c := a.find(in.From(), in.Header); {
 	case whole || c == nil || c.reply == nil:
 		if whole || c != nil {
-			a.Whole(in.From(), in.Header, data)
+			a.take(in.From(), in.Header, data)
 		}
 	case in.Size > MaxReply:
 		c.answer(fmt.Errorf("%w: a reply of %d bytes, limit %d", hal.ErrTooLarge, in.Size, MaxReply))

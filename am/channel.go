@@ -20,7 +20,7 @@ const (
 	// bytes are eager, wait for credit, and arrive whole.
 	Prompt
 
-	// Matched is for messages that may wait long for a taker. Those that fit a send
+	// Matched is for messages that may wait long for a taker. Those that fit a few sends
 	// of the device are eager while there is credit. They arrive with their first bytes.
 	Matched
 )
@@ -33,7 +33,9 @@ const (
 	// MaxLent is the largest payload that a Handler is lent.
 	MaxLent = 32 << 10
 
-	maxEager = 64 << 10
+	// Up to so many sends of the device, a round trip first would cost more than a copy may.
+	eagerSends = 4
+	maxEager   = 256 << 10
 )
 
 // cost returns the credits that a message of n bytes takes.
@@ -47,9 +49,10 @@ func (m Mode) cost(n int) int {
 // Dispatcher is the layer behind a Channel. Its methods run inside Advance. They may
 // send, but not wait or advance.
 type Dispatcher interface {
-	// Whole is lent a message that came in one frame, and reports whether it is done
-	// with it. If not, Arrived follows. A peer that shares memory can change what is lent.
-	Whole(from *events.Endpoint, header, data []byte) bool
+	// Whole is lent messages that came in one frame each, whose Data start with so many bytes
+	// of header. It returns how many it is done with; the next then comes again, or to Arrived.
+	// A peer that shares memory can change what is lent.
+	Whole(from *events.Endpoint, header int, run []hal.Completion) int
 
 	// Arrived hands a message over. The layer calls its Land or Discard, now or later.
 	Arrived(m *Inbound)

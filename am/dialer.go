@@ -22,7 +22,7 @@ type Dialer struct {
 // Known returns the stream to an endpoint if it is at hand, or nil. It is small enough to inline.
 func (d *Dialer) Known(to events.Endpoint) *Stream {
 	if uint(to.Rank) < uint(len(d.recent)) {
-		if s := d.recent[to.Rank]; s != nil && s.peer.endpoint.Worker == to.Worker {
+		if s := d.recent[to.Rank]; s != nil && s.worker == to.Worker {
 			return s
 		}
 	}
@@ -35,7 +35,7 @@ func (d *Dialer) To(to events.Endpoint) (s *Stream, err error) {
 		return s, nil
 	}
 	if s = d.streams[to]; s == nil {
-		s, err = d.mux.start(to, &Stream{id: d.id, mode: d.mode, credits: window, size: hal.MaxRegion, eager: MaxLent, onFail: d.failed})
+		s, err = d.mux.start(to, &Stream{worker: to.Worker, id: d.id, mode: d.mode, credits: window, size: hal.MaxRegion, eager: MaxLent, onFail: d.failed})
 		if err != nil {
 			return nil, err
 		}

@@ -90,30 +90,34 @@ func (h *Handlers) release(id ID, e *early) {
 	}
 }
 
-func (h *Handlers) handler(header []byte) Handler {
-	if id := binary.LittleEndian.Uint16(header); int(id) < len(h.byID) {
-		return h.byID[id]
-	}
-	return nil
-}
-
 // target is Handlers as its channel sees it.
 type target Handlers
 
-func (t *target) Whole(from *events.Endpoint, header, data []byte) bool {
+func (t *target) Whole(from *events.Endpoint, header int, run []hal.Completion) (n int) {
 	h := (*Handlers)(t)
-	if len(header) < prefixSize {
-		return true
+	if header < prefixSize {
+		return len(run)
 	}
-	handler := h.handler(header)
-	if handler == nil {
-		return false
+	m, running := &h.message, false
+	defer func() { // once for all, which costs less than Message.run would
+		if running {
+			m.landLent(m.panicked(recover()))
+			n++
+		}
+	}()
+	for ; n < len(run); n++ {
+		frame := run[n].Data
+		h.lend(from, frame[:header:header], frame[header:])
+		if int(m.id) >= len(h.byID) || h.byID[m.id] == nil {
+			break
+		}
+		running = true
+		err := h.byID[m.id](m)
+		if running = false; err != nil || m.call != 0 || m.landed != nil {
+			m.landLent(failed(err))
+		}
 	}
-	m := h.lend(from, header, data)
-	if err := m.run(handler); err != nil || m.call != 0 || m.landed != nil {
-		m.landLent(err)
-	}
-	return true
+	return n
 }
 
 func (t *target) Arrived(in *Inbound) {
@@ -122,11 +126,11 @@ func (t *target) Arrived(in *Inbound) {
 		in.Discard()
 		return
 	}
-	if handler := h.handler(in.Header); handler != nil {
-		h.deliver(in, handler)
+	id := ID(binary.LittleEndian.Uint16(in.Header))
+	if int(id) < len(h.byID) && h.byID[id] != nil {
+		h.deliver(in, h.byID[id])
 		return
 	}
-	id := ID(binary.LittleEndian.Uint16(in.Header))
 	e := h.early[id]
 	if e == nil {
 		e = new(early)
@@ -240,7 +244,7 @@ func (m *Message) Later() func(reply []byte, err error) {
 		reply = slices.Clone(reply)
 		later.handlers.worker.Schedule(func() {
 			if err != nil {
-				later.answer(fmt.Errorf("%w: %w", ErrHandler, err))
+				later.answer(failed(err))
 			} else if !later.answered {
 				later.answer(later.Reply(reply))
 			}
@@ -250,7 +254,10 @@ func (m *Message) Later() func(reply []byte, err error) {
 
 // Inject is Handlers.Inject, for use within a handler.
 func (m *Message) Inject(to events.Endpoint, id ID, header, data []byte) error {
-	return m.handlers.inject(to, id, header, data)
+	if m.handlers.tryInject(to, id, header, data) {
+		return nil
+	}
+	return m.handlers.injectLater(to, id, header, data)
 }
 
 // run calls a user's function, and turns its panic into an error.
@@ -261,7 +268,13 @@ func (m *Message) run(handler Handler) (err error) {
 			err = m.panicked(recover())
 		}
 	}()
-	if err, returned = handler(m), true; err != nil {
+	err, returned = handler(m), true
+	return failed(err)
+}
+
+// failed wraps a handler's error, if there is one.
+func failed(err error) error {
+	if err != nil {
 		return fmt.Errorf("%w: %w", ErrHandler, err)
 	}
 	return nil
@@ -329,11 +342,11 @@ func (l *landing) Landed(_ *Inbound, err error) {
 	m.handlers.free.Put(l)
 }
 
-// The header of a reply is the number of its call in 32 bits, then one of these.
+// The header of a reply is the number of its call in 32 bits, then one of these in 32.
 const (
 	replyDone   = iota // its data is the handler's
 	replyFailed        // its data is an error
-	replySize   = 5
+	replySize   = 8
 )
 
 func (h *Handlers) reply(to events.Endpoint, call uint32, status byte, data []byte) error {
@@ -341,12 +354,12 @@ func (h *Handlers) reply(to events.Endpoint, call uint32, status byte, data []by
 	if err != nil {
 		return err
 	}
-	header, budget := append(binary.LittleEndian.AppendUint32(h.scratch[:0], call), status), MaxReplies
+	if h.words.Set(0, uint64(status)<<32|uint64(call)); s.InjectWords(&h.words, 1, data) {
+		return nil
+	}
+	budget := MaxReplies
 	if len(data) <= SmallReply && call != 0 {
 		budget = hal.MaxRegion
 	}
-	if s.InjectWith(header, data) {
-		return nil
-	}
-	return s.Copy(header, data, budget)
+	return s.Copy(h.words[:replySize], data, budget)
 }

@@ -61,8 +61,8 @@ func (in *Inbox) Close() {
 // filing is the Inbox as its channel sees it. Every message that it hears of is whole.
 type filing Inbox
 
-func (*filing) Whole(*events.Endpoint, []byte, []byte) bool { return false }
-func (*filing) Withdrawn(*Inbound, error)                   {}
+func (*filing) Whole(*events.Endpoint, int, []hal.Completion) int { return 0 }
+func (*filing) Withdrawn(*Inbound, error)                         {}
 
 func (f *filing) Arrived(m *Inbound) {
 	if f.entries.Push(entry{source: m.source, large: m}); f.OnMessage != nil {

@@ -1,6 +1,7 @@
 package am
 
 import (
+	"encoding/binary"
 	"fmt"
 
 	"github.com/doorbell/doorbell/events"
@@ -74,6 +75,26 @@ func (s *Stream) InjectWith(header, data []byte) bool {
 		return true
 	}
 	return false
+}
+
+// Words is a header of up to three little-endian words, and room for a word of data.
+type Words [32]byte
+
+// Set sets the i'th word.
+func (w *Words) Set(i int, value uint64) { binary.LittleEndian.PutUint64(w[8*i:], value) }
+
+// InjectWords is InjectWith for the first n of w. It is faster for data of one word or none.
+func (s *Stream) InjectWords(w *Words, n int, data []byte) bool {
+	if len(data) == 8 {
+		*(*[8]byte)(w[8*n:]) = [8]byte(data)
+	} else if len(data) != 0 {
+		return s.InjectWith(w[:8*n], data)
+	}
+	if s.credits < overhead+8 || s.direct < 0 || !s.link.Inject(s.whole|uint32(8*n)<<headerShift, w[:8*n+len(data)]) {
+		return false
+	}
+	s.credits -= overhead + len(data)
+	return true
 }
 
 // TrySend sends a copy of data to an Inbox, or returns hal.ErrFull itself if it has to

@@ -8,14 +8,16 @@ const (
 	burst = 256 << 10
 
 	// minPiece is the smallest fragment that is worth its frame within a host.
-	minPiece = 4 << 10
+	minPiece = 16 << 10
 )
 
-// piece returns the size of the fragments of a message. Within a host, smaller ones let
-// the receiver copy one out while the sender copies the next in.
+// piece returns the size of the fragments of a message. Within a host, smaller ones let the
+// receiver copy one out while the sender copies the next in. A run of messages does that anyway.
 func (s *Stream) piece(size int) int {
-	if s.link.Local() {
-		return min(max(size/8, minPiece), s.link.Inline()) &^ 63
+	polls := s.peer.mux.worker.Polls()
+	alone := s.cutAfter != polls && s.queued == 1
+	if s.cutAfter = polls; alone && s.link.Local() {
+		return min(max(size/4, minPiece), s.link.Inline()) &^ 63
 	}
 	return s.link.Inline() &^ 63
 }

@@ -32,21 +32,24 @@ type source struct {
 }
 
 // dispatch lends the whole messages of its own that start batch, and returns how many were taken.
-func (s *source) dispatch(batch []hal.Completion) (n int) {
-	d, conn, whole := s.channel.dispatcher, batch[0].Conn, batch[0].Imm
-	header := int(whole >> headerShift)
-	for ; n < len(batch); n++ {
+func (s *source) dispatch(batch []hal.Completion) int {
+	conn, whole := batch[0].Conn, batch[0].Imm
+	header, n, cost := int(whole>>headerShift), 0, 0
+	for credits := s.credits; n < len(batch); n++ {
 		in := &batch[n]
 		size := len(in.Data) - header
-		if in.Kind != hal.Message || in.Conn != conn || in.Imm != whole || size < 0 || overhead+size > s.credits ||
-			!d.Whole(&s.origin, in.Data[:header:header], in.Data[header:]) {
+		if in.Kind != hal.Message || in.Conn != conn || in.Imm != whole || size < 0 || cost+overhead+size > credits {
 			break
 		}
-		s.credits -= overhead + size
-		s.owed += overhead + size
+		cost += overhead + size
 	}
-	s.release(0)
-	return n
+	taken := s.channel.dispatcher.Whole(&s.origin, header, batch[:n])
+	for i := taken; i < n; i++ {
+		cost -= overhead + len(batch[i].Data) - header
+	}
+	s.credits -= cost
+	s.release(cost)
+	return taken
 }
 
 // fromSender takes any frame from a sender that no faster way has taken.

@@ -16,6 +16,7 @@ type Stream struct {
 	direct  int // the largest frame that may skip the backlog now, or -1
 	link    *events.Link
 	whole   uint32 // the immediate of a frameWhole with no header
+	worker  int    // the peer's, for a Dialer
 
 	onFail  func(*Stream)
 	peer    *peer
@@ -37,10 +38,11 @@ type Stream struct {
 	queued    int // all of those
 	copied    int // the cost of the copies among them
 
-	pumper  events.Deferred
-	pumping bool
-	stall   *time.Timer // runs from when the credits ran out
-	free    fifo.Free[Outbound]
+	pumper   events.Deferred
+	pumping  bool
+	cutAfter uint        // the Worker's polls when a message was last cut into fragments
+	stall    *time.Timer // runs from when the credits ran out
+	free     fifo.Free[Outbound]
 }
 
 type streamState uint8
@@ -81,7 +83,7 @@ func (m *Mux) start(to events.Endpoint, s *Stream) (*Stream, error) {
 	s.direct, s.link, s.peer, s.number, s.nextOffer = -1, link, p, p.unused[last], FirstNumber
 	s.whole, s.pumper.Run = imm(frameWhole, s.number, 0), s.resume
 	if s.mode == Matched {
-		s.eager = min(link.Inline(), maxEager)
+		s.eager = min(eagerSends*link.Inline(), maxEager)
 	}
 	p.unused, p.streams[s.number] = p.unused[:last], s
 	s.kick()

@@ -94,7 +94,15 @@ func (a *arrivals) find(h *header, encoded []byte) *WorkerGroup {
 	return g
 }
 
-func (a *arrivals) Whole(from *events.Endpoint, encoded, data []byte) bool {
+func (a *arrivals) Whole(from *events.Endpoint, header int, run []hal.Completion) (n int) {
+	for n < len(run) && a.take(from, run[n].Data[:header], run[n].Data[header:]) {
+		n++
+	}
+	return n
+}
+
+// take deals with a message if that can be done at once.
+func (a *arrivals) take(from *events.Endpoint, encoded, data []byte) bool {
 	var h header
 	g := a.find(&h, encoded)
 	if g == nil {

@@ -55,7 +55,7 @@ func (r *Request) Err() error { return r.err }
 func (r *Request) Cancel() { r.abort(hal.ErrCanceled) }
 
 func (r *Request) abort(cause error) {
-	if r.active.Listed() && r.cause == nil {
+	if (r.state == requestActive || r.state == requestReusable) && r.cause == nil {
 		r.cause = cause
 		r.canceler.Cancel()
 	}
@@ -80,7 +80,7 @@ func Begin(w *Worker, r *Request, op Canceler) error {
 	case r.state != requestDone:
 		return errActive
 	}
-	r.state, r.err, r.cause, r.anyPeer = requestActive, nil, nil, false
+	r.state, r.err, r.anyPeer = requestActive, nil, false
 	r.marked, r.worker, r.canceler, r.active.Value = true, w, op, r
 	w.active.Push(&r.active)
 	if r.counter != nil {
@@ -111,6 +111,22 @@ func Instant(r *Request) bool {
 	return r == nil || !r.marked && r.OnReusable == nil && r.OnDone == nil
 }
 
+// Tie is a cheaper Begin, for an open Worker and a request that is Instant and not nil. The
+// layer must itself end the operation when the Worker closes.
+func Tie(w *Worker, r *Request, op Canceler) {
+	r.state, r.marked, r.worker, r.canceler = requestActive, true, w, op
+}
+
+// Untie ends a request that was tied, with success, unless it has been given a callback since.
+// It is small enough to inline.
+func Untie(r *Request) bool {
+	if r.OnDone != nil || r.OnReusable != nil {
+		return false
+	}
+	r.state, r.marked = requestDone, false
+	return true
+}
+
 // Release gives the buffer of r's operation back before the operation ends.
 func Release(r *Request) {
 	if r != nil && r.state == requestActive {
@@ -133,7 +149,7 @@ func Finish(r *Request, err error) {
 		r.promised = false
 		r.worker.promises--
 	}
-	r.err, r.canceler = err, nil
+	r.err, r.cause, r.canceler = err, nil, nil
 	Release(r)
 	if r.OnDone != nil || r.OnReusable != nil {
 		r.state = requestEnded

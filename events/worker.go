@@ -21,6 +21,7 @@ type Worker struct {
 	inUse  bool
 	closed bool
 	armed  bool // the bell will ring when there is work
+	polls  uint
 	idle   uint // calls of Advance in a row that found nothing
 
 	ports  []port
@@ -147,6 +148,9 @@ func (w *Worker) Advance() int {
 	return 0
 }
 
+// Polls returns a count that rises with each poll.
+func (w *Worker) Polls() uint { return w.polls }
+
 // Advancer is a Worker or a Shared.
 type Advancer interface{ Advance() int }
 
@@ -162,6 +166,7 @@ func Advance(all ...Advancer) (n int) {
 func (w *Worker) poll() (n int) {
 	w.Enter()
 	w.armed = false
+	w.polls++
 	for i := range w.ports {
 		n += w.pollPort(&w.ports[i])
 	}

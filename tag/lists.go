@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"github.com/doorbell/doorbell/am"
-	"github.com/doorbell/doorbell/internal/fifo"
 )
 
 // Both sides keep their newest entries in a plain queue, and move them to tables only when
@@ -12,7 +11,7 @@ import (
 
 // waiters is the receives that wait for a message.
 type waiters struct {
-	fresh   fifo.List[*node[receive]]
+	fresh   list
 	indexed int
 	classes []*class
 }
@@ -20,49 +19,52 @@ type waiters struct {
 // class is the receives that have one mask. A message is looked up once in each class.
 type class struct {
 	mask key
-	table[receive]
+	table
 }
 
 // spareClasses is how many classes are kept although they are empty.
 const spareClasses = 4
 
-// find returns the oldest receive that a message with that key fits, or nil.
-func (w *waiters) find(k key) *receive {
-	if w.indexed > 0 {
-		if r := w.lookUp(k); r != nil {
-			return r
-		}
+// next is find for a message that comes in order, and small enough to inline. It may miss.
+func (w *waiters) next(k key) *receive {
+	if front := w.fresh.front; w.indexed == 0 && front != nil && front.key == k.and(front.receive.mask) {
+		return front.receive
 	}
-	front := w.fresh.Front()
-	if front == nil {
-		return nil
-	}
-	if r := front.Value.entry; k.and(r.mask) == r.node.key {
-		return r
-	}
-	w.index()
-	return w.lookUp(k)
+	return nil
 }
 
-func (w *waiters) lookUp(k key) (oldest *receive) {
-	for _, c := range w.classes {
-		if n := c.first(k.and(c.mask)); n != nil && (oldest == nil || older(n.serial, oldest.node.serial)) {
-			oldest = n.entry
+// find returns the oldest receive that a message with that key fits, or nil.
+func (w *waiters) find(k key) *receive {
+	for {
+		var oldest *node
+		for _, c := range w.classes {
+			if c.count == 0 {
+				continue
+			}
+			if n := c.first(k.and(c.mask)); n != nil && (oldest == nil || older(n.serial, oldest.serial)) {
+				oldest = n
+			}
 		}
+		switch front := w.fresh.front; {
+		case oldest != nil:
+			return oldest.receive
+		case front == nil:
+			return nil
+		case front.key == k.and(front.receive.mask):
+			return front.receive
+		}
+		w.index()
 	}
-	return oldest
 }
 
 func (w *waiters) index() {
 	var c *class
-	for e := w.fresh.Front(); e != nil; e = w.fresh.Front() {
-		r := e.Value.entry
-		if c == nil || c.mask != r.mask {
-			c = w.class(r.mask)
+	for n := range w.fresh.drain {
+		if c == nil || c.mask != n.receive.mask {
+			c = w.class(n.receive.mask)
 		}
-		e.Remove()
-		c.add(&r.node)
-		r.class = c
+		c.add(n)
+		n.receive.class = c
 		w.indexed++
 	}
 }
@@ -79,14 +81,14 @@ func (w *waiters) class(mask key) *class {
 
 // putBack adds a receive that may be older than the others.
 func (w *waiters) putBack(r *receive) {
-	w.fresh.Push(&r.node.place)
+	w.fresh.push(&r.node)
 	w.index()
 }
 
 func (w *waiters) remove(r *receive) {
 	c := r.class
 	if c == nil {
-		r.node.place.Remove()
+		w.fresh.remove(&r.node)
 		return
 	}
 	r.class = nil
@@ -101,8 +103,8 @@ func (w *waiters) all() (all []*receive) {
 	w.index()
 	for _, c := range w.classes {
 		for i := range c.buckets {
-			for e := c.buckets[i].Front(); e != nil; e = e.Next() {
-				all = append(all, e.Value.entry)
+			for n := c.buckets[i].front; n != nil; n = c.buckets[i].after(n) {
+				all = append(all, n.receive)
 			}
 		}
 	}
@@ -119,8 +121,8 @@ type message struct {
 	claimed bool
 	err     error // why a claimed one was withdrawn
 
-	fresh fifo.Elem[*message]
-	nodes [len(views)]node[message]
+	indexed bool
+	nodes   [len(views)]node // the first is among the fresh ones until then
 }
 
 // views is the masks under which messages are indexed. A receive that ignores some
@@ -129,18 +131,24 @@ var views = [...]key{{everything, everything}, {everything, contextBits}, {0, co
 
 // unexpected is the messages that wait for a receive.
 type unexpected struct {
-	fresh  fifo.List[*message]
-	tables [len(views)]table[message]
+	count  int
+	fresh  list
+	tables [len(views)]table
 }
 
-func (u *unexpected) empty() bool { return u.fresh.Front() == nil && u.tables[0].count == 0 }
+func (u *unexpected) empty() bool { return u.count == 0 }
+
+func (u *unexpected) add(m *message) {
+	u.count++
+	u.fresh.push(&m.nodes[0])
+}
 
 // find returns the oldest message whose key is want under the mask, or nil.
 func (u *unexpected) find(want, mask key) *message {
-	if m := u.lookUp(want, mask); m != nil || u.fresh.Front() == nil {
+	if m := u.lookUp(want, mask); m != nil || u.fresh.front == nil {
 		return m
 	}
-	if m := u.fresh.Front().Value; m.key.and(mask) == want {
+	if m := u.fresh.front.message; m.key.and(mask) == want {
 		return m
 	}
 	u.index()
@@ -155,32 +163,32 @@ func (u *unexpected) lookUp(want, mask key) *message {
 	if view < 0 {
 		view = len(views) - 1
 	}
-	k := want.and(views[view])
-	for n := u.tables[view].first(k); n != nil; n = next(n.place.Next(), k) {
-		if n.entry.key.and(mask) == want {
-			return n.entry
+	bucket := u.tables[view].bucket(want.and(views[view]))
+	for n := bucket.front; n != nil; n = bucket.after(n) {
+		if n.message.key.and(mask) == want {
+			return n.message
 		}
 	}
 	return nil
 }
 
 func (u *unexpected) index() {
-	for e := u.fresh.Front(); e != nil; e = u.fresh.Front() {
-		e.Remove()
+	for first := range u.fresh.drain {
+		m := first.message
+		m.indexed = true
 		for view, mask := range views {
-			m := e.Value
-			n := &m.nodes[view]
-			n.key, n.serial, n.entry, n.place.Value = m.key.and(mask), m.serial, m, n
-			u.tables[view].add(n)
+			m.nodes[view].key, m.nodes[view].serial = m.key.and(mask), m.serial
+			u.tables[view].add(&m.nodes[view])
 		}
 	}
 }
 
 func (u *unexpected) remove(m *message) {
-	if m.fresh.Listed() {
-		m.fresh.Remove()
+	if u.count--; !m.indexed {
+		u.fresh.remove(&m.nodes[0])
 		return
 	}
+	m.indexed = false
 	for view := range views {
 		u.tables[view].remove(&m.nodes[view])
 	}

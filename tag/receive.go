@@ -12,15 +12,16 @@ import (
 
 // receive is a receive or a probe, from its start to its end.
 type receive struct {
-	node    node[receive]
+	node    node
 	mask    key
 	class   *class // set while it is in a table
 	kind    receiveKind
 	buf     []byte
-	room    int
+	tied    bool // to its request, by events.Tie
 	status  *Status
 	request *events.Request
 	engine  *Engine
+	spent   *receive // the next, while it is spent
 
 	cursor  *layout.Cursor // stands in for buf in a receiveScattered
 	claimed *Claimed
@@ -42,28 +43,34 @@ func (e *Engine) begin(kind receiveKind, status *Status, r *events.Request) (*re
 	if r == nil {
 		return nil, errNoRequest
 	}
-	rv := e.receives.Get()
-	if rv == nil {
-		rv = &receive{engine: e}
-		rv.node.entry, rv.node.place.Value = rv, &rv.node
+	if e.receives == nil {
+		e.receives = &receive{engine: e}
+		e.receives.node.receive = e.receives
 	}
+	rv := e.receives
 	if err := events.Begin(e.worker, r, rv); err != nil {
 		return nil, err
 	}
-	rv.kind, rv.bound, rv.status, rv.request = kind, false, status, r
+	e.receives, rv.kind, rv.tied, rv.status, rv.request = rv.spent, kind, false, status, r
 	return rv, nil
 }
 
 // into names the receive's memory.
 func (rv *receive) into(l *layout.Layout) {
 	var plain bool
-	rv.room = l.Size()
 	if rv.buf, plain = l.Plain(); !plain {
 		if rv.kind = receiveScattered; rv.cursor == nil {
 			rv.cursor = new(layout.Cursor)
 		}
 		rv.cursor.Layout = *l
 	}
+}
+
+func (rv *receive) room() int {
+	if rv.kind == receiveScattered {
+		return rv.cursor.Size()
+	}
+	return len(rv.buf)
 }
 
 func (rv *receive) waiters() *waiters {
@@ -79,7 +86,7 @@ func (rv *receive) post(context uint32, m *Match) {
 	e.serial++
 	rv.node.serial = e.serial
 	if rv.node.key, rv.mask = m.pattern(context); e.unexpected.empty() || !rv.search() {
-		rv.waiters().fresh.Push(&rv.node.place)
+		rv.waiters().fresh.push(&rv.node)
 		rv.watch(m.From)
 	}
 }
@@ -140,7 +147,7 @@ func (rv *receive) take(m *message) {
 		rv.cursor.Rewind()
 	}
 	rv.landing = m
-	m.in.Land(min(m.in.Size, rv.room), rv)
+	m.in.Land(min(m.in.Size, rv.room()), rv)
 }
 
 // Fill implements am.Taker.
@@ -172,8 +179,8 @@ func (rv *receive) Landed(in *am.Inbound, err error) {
 }
 
 func (rv *receive) truncation(size int) error {
-	if size > rv.room {
-		return fmt.Errorf("%w: a message of %d bytes for a buffer of %d", ErrTruncated, size, rv.room)
+	if size > rv.room() {
+		return fmt.Errorf("%w: a message of %d bytes for a buffer of %d", ErrTruncated, size, rv.room())
 	}
 	return nil
 }
@@ -215,34 +222,52 @@ func (rv *receive) finish(err error) {
 	if rv.kind == receiveScattered {
 		rv.cursor.Layout = layout.Layout{}
 	}
-	rv.buf, rv.status, rv.claimed, rv.request = nil, nil, nil, nil
-	rv.engine.receives.Put(rv)
+	rv.claimed, rv.bound = nil, false
+	rv.recycle()
 	events.Finish(r, err)
+}
+
+func (rv *receive) recycle() {
+	rv.buf, rv.status, rv.request, rv.spent, rv.engine.receives = nil, nil, nil, rv.engine.receives, rv
 }
 
 // arrivals is the Engine as its channel sees it.
 type arrivals Engine
 
-func (a *arrivals) Whole(from *events.Endpoint, header, data []byte) bool {
-	if len(header) < shortHeader {
-		return true
+func (a *arrivals) Whole(from *events.Endpoint, header int, run []hal.Completion) int {
+	if header < shortHeader {
+		return len(run)
 	}
-	k, imm := decode(from, header)
-	rv := a.posted.find(k)
-	if rv == nil || rv.kind != receivePlain || len(data) > len(rv.buf) {
-		return false
+	for n := range run {
+		frame := run[n].Data
+		k, imm := decode(from, frame[:header])
+		data, rv := frame[header:], a.posted.next(k)
+		if rv == nil {
+			rv = a.posted.find(k)
+		}
+		if rv == nil || rv.kind != receivePlain || len(data) > len(rv.buf) {
+			return n
+		}
+		if len(data) == 8 {
+			kernel.Word(rv.buf, data)
+		} else {
+			copy(rv.buf, data)
+		}
+		if s := rv.status; s != nil {
+			s.From, s.Tag, s.Imm, s.Size = *from, k.tag, imm, len(data)
+		}
+		if rv.class == nil {
+			a.posted.fresh.remove(&rv.node)
+		} else {
+			a.posted.remove(rv)
+		}
+		if rv.tied && events.Untie(rv.request) {
+			rv.recycle()
+		} else {
+			rv.finish(nil)
+		}
 	}
-	if len(data) == 8 {
-		kernel.Word(rv.buf, data)
-	} else {
-		copy(rv.buf, data)
-	}
-	if s := rv.status; s != nil {
-		s.From, s.Tag, s.Imm, s.Size = *from, k.tag, imm, len(data)
-	}
-	a.posted.remove(rv)
-	rv.finish(nil)
-	return true
+	return len(run)
 }
 
 func (a *arrivals) Arrived(in *am.Inbound) {
@@ -253,7 +278,9 @@ func (a *arrivals) Arrived(in *am.Inbound) {
 	m := a.messages.Get()
 	if m == nil {
 		m = &message{engine: (*Engine)(a)}
-		m.fresh.Value = m
+		for i := range m.nodes {
+			m.nodes[i].message = m
+		}
 	}
 	a.serial++
 	m.key, m.imm = decode(in.From(), in.Header)
@@ -268,7 +295,7 @@ func (e *Engine) offer(m *message) {
 		rv.take(m)
 		return
 	}
-	e.unexpected.fresh.Push(&m.fresh)
+	e.unexpected.add(m)
 	for probe := e.probes.find(m.key); probe != nil; probe = e.probes.find(m.key) {
 		e.probes.remove(probe)
 		probe.take(m)

@@ -2,10 +2,8 @@ package tag
 
 import (
 	"math/bits"
-	"math/rand/v2"
 
 	"github.com/doorbell/doorbell/events"
-	"github.com/doorbell/doorbell/internal/fifo"
 )
 
 // key is all that matching looks at. A mask is a key too, of the bits that count.
@@ -40,77 +38,117 @@ func (m *Match) pattern(context uint32) (want, mask key) {
 // older compares serial numbers, which may have wrapped.
 func older(a, b uint64) bool { return int64(a-b) < 0 }
 
-// node is an entry's place in a table.
-type node[T any] struct {
-	key    key
-	serial uint64
-	entry  *T
-	place  fifo.Elem[*node[T]]
+// node is the place of a receive or a message in a list.
+type node struct {
+	prev, next *node
+	key        key
+	serial     uint64
+	receive    *receive
+	message    *message
 }
 
-// table finds the oldest entry with a key. Unlike a map of lists it allocates only
-// to grow, and its entries can leave from any position.
-type table[T any] struct {
-	buckets []fifo.List[*node[T]] // each is in the order of its serial numbers
+// list is a ring of nodes. It takes one word, so that a table of them stays in cache.
+type list struct{ front *node }
+
+// push adds n as the last node.
+func (l *list) push(n *node) {
+	if l.front == nil {
+		l.front, n.prev, n.next = n, n, n
+	} else {
+		n.linkBefore(l.front)
+	}
+}
+
+func (n *node) linkBefore(later *node) {
+	n.prev, n.next = later.prev, later
+	later.prev.next, later.prev = n, n
+}
+
+func (l *list) remove(n *node) {
+	n.prev.next, n.next.prev = n.next, n.prev
+	if n.next == n {
+		l.front = nil
+	} else if l.front == n {
+		l.front = n.next
+	}
+}
+
+// after returns the node that follows n, or nil.
+func (l *list) after(n *node) *node {
+	if n.next == l.front {
+		return nil
+	}
+	return n.next
+}
+
+// drain empties the list, and then yields its nodes, which may join other lists.
+func (l *list) drain(yield func(*node) bool) {
+	n := l.front
+	if n != nil {
+		n.prev.next, l.front = nil, nil
+	}
+	for n != nil {
+		next := n.next
+		yield(n)
+		n = next
+	}
+}
+
+// table finds the oldest node with a key. Unlike a map of lists it allocates only
+// to grow, and its nodes can leave from any position.
+type table struct {
+	buckets []list // each is in the order of its serial numbers
+	shift   uint8
 	count   int
 }
 
-// salt keeps any choice of tags from landing in one bucket.
-var salt = key{rand.Uint64(), rand.Uint64()}
-
-func (t *table[T]) bucket(k key) *fifo.List[*node[T]] {
-	high, low := bits.Mul64(k.tag^salt.tag, k.where^salt.where)
-	high, low = bits.Mul64(high^low, 0x9e3779b97f4a7c15)
-	return &t.buckets[(high^low)&uint64(len(t.buckets)-1)]
+// bucket hashes by multiplying with the fractions of the golden ratio and of the root of
+// two, which spread runs of numbers more evenly than chance would.
+func (t *table) bucket(k key) *list {
+	return &t.buckets[(k.tag*0x9e3779b97f4a7c15+k.where*0x6a09e667f3bcc909)>>(t.shift%64)]
 }
 
-// first returns the oldest node with that key, or nil.
-func (t *table[T]) first(k key) *node[T] {
-	if t.count == 0 {
-		return nil
+// first returns the oldest node with that key, or nil. The table must not be empty.
+func (t *table) first(k key) *node {
+	bucket := t.bucket(k)
+	n := bucket.front
+	for n != nil && n.key != k {
+		n = bucket.after(n)
 	}
-	return next(t.bucket(k).Front(), k)
+	return n
 }
 
-// next returns the first node with that key from e on, or nil.
-func next[T any](e *fifo.Elem[*node[T]], k key) *node[T] {
-	for ; e != nil; e = e.Next() {
-		if e.Value.key == k {
-			return e.Value
-		}
-	}
-	return nil
-}
-
-func (t *table[T]) add(n *node[T]) {
-	if t.count++; 2*t.count > len(t.buckets) {
+func (t *table) add(n *node) {
+	if t.count++; 4*t.count > len(t.buckets) {
 		t.grow()
 	}
 	bucket := t.bucket(n.key)
-	if last := bucket.Back(); last == nil || older(last.Value.serial, n.serial) {
-		bucket.Push(&n.place)
+	later := bucket.front
+	if later == nil || older(later.prev.serial, n.serial) {
+		bucket.push(n)
 		return
 	}
-	later := bucket.Front() // n has been put back, and so is among the oldest
-	for older(later.Value.serial, n.serial) {
-		later = later.Next()
+	for older(later.serial, n.serial) { // n has been put back, and so is among the oldest
+		later = later.next
 	}
-	later.InsertBefore(&n.place)
+	if n.linkBefore(later); later == bucket.front {
+		bucket.front = n
+	}
 }
 
-func (t *table[T]) remove(n *node[T]) {
-	n.place.Remove()
+func (t *table) remove(n *node) {
+	t.bucket(n.key).remove(n)
 	t.count--
 }
 
 // grow splits each bucket in two, which keeps their order.
-func (t *table[T]) grow() {
+func (t *table) grow() {
 	old := t.buckets
-	t.buckets = make([]fifo.List[*node[T]], max(16, 2*len(old)))
+	t.buckets = make([]list, max(16, 2*len(old)))
+	t.shift = uint8(bits.LeadingZeros64(uint64(len(t.buckets) - 1)))
 	for i := range old {
-		for e := old[i].Front(); e != nil; e = old[i].Front() {
-			e.Remove()
-			t.bucket(e.Value.key).Push(e)
+		for n := range old[i].drain {
+			t.bucket(n.key).push(n)
 		}
 	}
 }

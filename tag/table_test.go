@@ -8,18 +8,18 @@ func TestBucketsStayShort(t *testing.T) {
 	for name, keyOf := range map[string]func(i uint64) key{
 		"low bits of the tag":  func(i uint64) key { return key{i, 1} },
 		"high bits of the tag": func(i uint64) key { return key{i << 47, 1} },
+		"every thousandth tag": func(i uint64) key { return key{i * 1000, 1} },
+		"tags of each source":  func(i uint64) key { return key{i / 100, i % 100 << 12} },
 		"sources":              func(i uint64) key { return key{0, i << 12} },
 		"contexts":             func(i uint64) key { return key{0, i << 32} },
 	} {
-		var all table[receive]
+		var all table
 		for i := range uint64(n) {
-			added := &node[receive]{key: keyOf(i), serial: i}
-			added.place.Value = added
-			all.add(added)
+			all.add(&node{key: keyOf(i), serial: i})
 		}
 		passed := 0
 		for i := range uint64(n) {
-			for e := all.bucket(keyOf(i)).Front(); e.Value.serial != i; e = e.Next() {
+			for e := all.bucket(keyOf(i)).front; e.serial != i; e = e.next {
 				passed++
 			}
 		}

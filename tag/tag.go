@@ -59,10 +59,11 @@ type Claimed struct {
 	serial  uint64
 }
 
-// A message's header is its tag and its context, then its immediate value unless that is zero.
+// A message's header is its tag and its context, then its immediate value unless that is zero,
+// in a word each.
 const (
-	shortHeader = 12
-	longHeader  = 20
+	shortHeader = 16
+	longHeader  = 24
 )
 
 // Engine is the tagged messages of one Worker, in all contexts.
@@ -70,14 +71,14 @@ type Engine struct {
 	worker *events.Worker
 	dialer *am.Dialer
 	size   int // of the job
-	header [longHeader]byte
+	words  am.Words
 
 	posted     waiters // receives and matched probes
 	probes     waiters
 	unexpected unexpected
 	serial     uint64 // of the last receive or message
 
-	receives fifo.Free[receive]
+	receives *receive // the spent ones
 	messages fifo.Free[message]
 }
 
@@ -89,14 +90,18 @@ func NewEngine(mux *am.Mux) *Engine {
 	return e
 }
 
-func (e *Engine) encode(context uint32, tag, imm uint64) []byte {
-	binary.LittleEndian.PutUint64(e.header[:], tag)
-	binary.LittleEndian.PutUint32(e.header[8:], context)
-	if imm == 0 {
-		return e.header[:shortHeader]
+// encode leaves a header in e.words, and returns how many it takes.
+func (e *Engine) encode(context uint32, tag, imm uint64) int {
+	e.words.Set(0, tag)
+	if e.words.Set(1, uint64(context)); imm == 0 {
+		return shortHeader / 8
 	}
-	binary.LittleEndian.PutUint64(e.header[shortHeader:], imm)
-	return e.header[:]
+	e.words.Set(2, imm)
+	return longHeader / 8
+}
+
+func (e *Engine) header(context uint32, to *Envelope) []byte {
+	return e.words[:8*e.encode(context, to.Tag, to.Imm)]
 }
 
 // decode takes a header of at least shortHeader bytes.

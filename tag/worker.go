@@ -30,15 +30,18 @@ func (c *WorkerContext) at(rank int) events.Endpoint {
 
 // tryInject reports whether the message has left.
 func (c *WorkerContext) tryInject(to events.Endpoint, tag, imm uint64, data []byte) bool {
-	s := c.engine.dialer.Known(to)
-	return s != nil && s.InjectWith(c.engine.encode(c.id, tag, imm), data)
+	e := c.engine
+	s := e.dialer.Known(to)
+	return s != nil && s.InjectWords(&e.words, e.encode(c.id, tag, imm), data)
 }
 
 // Send sends data to a rank. The request is done when the message is on its way, which
 // for a large one is after a receive has matched it.
 func (c *WorkerContext) Send(rank int, tag uint64, data []byte, r *events.Request) (err error) {
+	e := c.engine
 	c.worker.Enter()
-	if r == nil || !events.Instant(r) || !c.tryInject(c.at(rank), tag, 0, data) {
+	// This is tryInject, written out to save its call.
+	if s := e.dialer.Known(c.at(rank)); s == nil || r == nil || !events.Instant(r) || !s.InjectWords(&e.words, e.encode(c.id, tag, 0), data) {
 		err = c.send(&Envelope{To: c.at(rank), Tag: tag}, &am.Parcel{Data: data}, r)
 	}
 	c.worker.Leave()
@@ -60,7 +63,7 @@ func (c *WorkerContext) send(to *Envelope, p *am.Parcel, r *events.Request) erro
 	if err != nil {
 		return err
 	}
-	p.Header, p.Offer = c.engine.encode(c.id, to.Tag, to.Imm), to.Sync
+	p.Header, p.Offer = c.engine.header(c.id, to), to.Sync
 	return s.Send(p, r)
 }
 
@@ -79,24 +82,27 @@ func (c *WorkerContext) Inject(to Envelope, data []byte) error {
 	if err != nil {
 		return err
 	}
-	return s.Copy(c.engine.encode(c.id, to.Tag, to.Imm), data, am.MaxInjected)
+	return s.Copy(c.engine.header(c.id, &to), data, am.MaxInjected)
 }
 
 // Recv receives a message with that tag, from a rank or from Any, into the start of buf.
 // A cancelled receive takes no message, but may have written to buf.
 func (c *WorkerContext) Recv(rank int, tag uint64, buf []byte, status *Status, r *events.Request) error {
-	m := Match{From: c.at(rank), Tag: tag}
-	if !c.engine.valid(m.From) {
-		return c.engine.errSource(m.From)
+	// The usual receive has a source whose stream will fail it, and nothing to search. It makes no call.
+	e, rv := c.engine, c.engine.receives
+	if rv == nil || r == nil || !events.Instant(r) || !c.worker.Free() || !e.unexpected.empty() || e.dialer.Known(c.at(rank)) == nil {
+		return c.recv(&Match{From: c.at(rank), Tag: tag}, buf, status, r)
 	}
-	c.worker.Enter()
-	rv, err := c.engine.begin(receivePlain, status, r)
-	if err == nil {
-		rv.buf, rv.room = buf, len(buf)
-		rv.post(c.id, &m)
-	}
-	c.worker.Leave()
-	return err
+	e.receives, e.serial = rv.spent, e.serial+1
+	events.Tie(c.worker, r, rv)
+	rv.kind, rv.tied, rv.buf, rv.status, rv.request = receivePlain, true, buf, status, r
+	rv.node.key, rv.mask, rv.node.serial = newKey(c.id, c.at(rank), tag), key{everything, everything}, e.serial
+	e.posted.fresh.push(&rv.node)
+	return nil
+}
+
+func (c *WorkerContext) recv(m *Match, buf []byte, status *Status, r *events.Request) error {
+	return c.start(receivePlain, m, status, r, func(rv *receive) { rv.buf = buf })
 }
 
 // RecvMatch is Recv with all its choices.

@@ -34,6 +34,8 @@ type end struct {
 	conn    hal.Conn
 	refused bool // a write found no room
 
+	requests *ring // on the message lane, the ring by which the peer's requests come
+
 	// last is set once nothing more will be written to rx. The lane reports the
 	// break when it has read the rest.
 	last atomic.Bool

@@ -50,14 +50,16 @@ func (p *port) Post(batch []hal.Descriptor) int {
 	if e == nil || e.tx.cells >= e.tx.cellLimit || e.link.failure.Load() != nil {
 		return p.postAll(batch)
 	}
-	switch word := uint64(d.Imm) << 32; {
-	case d.Op == hal.OpSend && d.Flags == 0 && len(d.Data) == 8 && len(d.Header) == 0:
-		e.tx.setWord(d.Data)
+	switch word, n := uint64(d.Imm)<<32, len(d.Data); {
+	case d.Op == hal.OpSend && d.Flags == 0 && len(d.Header) == 0 && n == 8:
+		e.tx.setWords(d.Data[:8])
 		e.tx.publish(word|8<<lengthBit, 1)
-	case d.Op == hal.OpPut && d.Flags == hal.RaiseEvent && d.Remote == nil && len(d.Data) == 0:
+	case d.Op == hal.OpSend && d.Flags == 0 && len(d.Header) == 0 && e.tx.fits(n):
+		e.tx.setWords(d.Data)
+		e.tx.publish(word|uint64(n)<<lengthBit, cellsFor(n))
+	case d.Op == hal.OpPut && d.Flags == hal.RaiseEvent && d.Remote == nil && n == 0:
 		e.tx.publish(word|wordEvent, 1)
-	case d.Op != hal.OpSend || d.Flags != 0 || len(d.Header) > hal.MaxHeader || len(d.Header)+len(d.Data) > inline ||
-		!e.tx.write(word, d.Header, d.Data):
+	case d.Op != hal.OpSend || d.Flags != 0 || len(d.Header) > hal.MaxHeader || len(d.Header)+n > inline || !e.tx.write(word, d.Header, d.Data):
 		return p.postAll(batch)
 	}
 	if e.link.fence || e.tx.ring.readerAsleep.Load() != 0 {
@@ -128,10 +130,21 @@ func (p *port) post(batch []hal.Descriptor) bool {
 
 func (p *port) Poll(out []hal.Completion) int {
 	n := p.messages.Poll(out)
-	if p.polls++; p.polls%coldPolls == 0 || p.soft.Busy() {
+	if p.polls++; p.polls%coldPolls == 0 && !p.responderAsleep() || p.soft.Busy() {
 		n += p.pollSoft(out[n:])
 	}
 	return n
+}
+
+// responderAsleep reports whether the responder's goroutine has armed every link, and no peer has
+// asked for it since. A poll would then only wake it, to spin and arm again.
+func (p *port) responderAsleep() bool {
+	for _, e := range p.messages.ends {
+		if e.requests.readerAsleep.Load() == 0 || e.link.failure.Load() != nil {
+			return false
+		}
+	}
+	return true
 }
 
 // pollSoft holds back the news of a break, which the message lane reports once
@@ -182,7 +195,9 @@ func (r *requests) Connect(ctx context.Context, conn hal.Conn, h hal.Handshake) 
 	}
 	e := r.newEnd(conn, link)
 	link.listen([lanes]hal.Bell{r.messages.bell, r.bell}, func() { r.finish(e) })
-	r.messages.add(r.messages.newEnd(conn, link))
+	messages := r.messages.newEnd(conn, link)
+	messages.requests = e.rx.ring
+	r.messages.add(messages)
 	r.add(e)
 	return nil
 }

@@ -70,8 +70,11 @@ func TestRingHoldsLentMessagesUntilFreed(t *testing.T) {
 			for ; w.write(0, nil, bytes.Repeat([]byte{byte(written)}, size)); written++ {
 			}
 			out := make([]hal.Completion, ringCells)
-			if n, err := r.read(out, 0); err != nil || n != written || n == 0 || !r.due() {
-				t.Fatalf("size %d, lap %d: read %d of %d, %v", size, lap, n, written, err)
+			for got := 0; got < written || !r.due(); {
+				n, err := r.read(out[got:], 0)
+				if got += n; err != nil || n == 0 || got > written {
+					t.Fatalf("size %d, lap %d: read %d of %d, %v", size, lap, got, written, err)
+				}
 			}
 			if w.write(0, nil, make([]byte, size)) {
 				t.Fatalf("size %d: a full ring took a message before it was freed", size)

@@ -1,7 +1,6 @@
 package shm
 
 import (
-	"encoding/binary"
 	"sync/atomic"
 	"unsafe"
 
@@ -18,6 +17,9 @@ const (
 	// After a write, anticipate spends so many polls of so many looks: a microsecond.
 	eagerPolls = 8
 	eagerLooks = 6
+
+	// maxLikely is the largest payload whose lines are worth fetching ahead of its copy.
+	maxLikely = 1536
 )
 
 // writer is the sending end of a ring.
@@ -30,6 +32,7 @@ type writer struct {
 	// first record after that keeps its line to itself, which is best for latency.
 	packing bool
 	eager   int
+	likely  uint64 // the bulk bytes that the next write may take, going by the last
 }
 
 // refresh reads how much the reader has freed, and reports whether it is more than before.
@@ -47,7 +50,7 @@ func (w *writer) room() bool {
 
 // anticipate is called while the other ring, r, is empty, and reports whether it
 // has ceased to be. For a while after a write it watches r for an answer. The
-// answer is likely to call for another write, so that line is fetched at once,
+// answer is likely to call for another write, so its lines are fetched at once,
 // while the layers above do their work.
 func (w *writer) anticipate(r *reader) bool {
 	if w.packing {
@@ -57,15 +60,27 @@ func (w *writer) anticipate(r *reader) bool {
 	for range eagerLooks {
 		if order.Pause(); r.ready() {
 			order.PrefetchWrite(w.ring.word(w.cells))
+			for at := w.bulk; at < w.bulk+w.likely; at += line {
+				order.PrefetchWrite((*uint64)(unsafe.Pointer(&w.ring.bulk[at%bulkSize])))
+			}
+			w.likely = 0
 			return true
 		}
 	}
 	return false
 }
 
-// setWord stores a payload of 8 bytes, for publish to complete. There must be room.
-func (w *writer) setWord(payload []byte) {
-	*(*uint64)(unsafe.Add(unsafe.Pointer(w.ring.word(w.cells)), 8)) = binary.NativeEndian.Uint64(payload)
+// fits reports whether n bytes are whole words that the rest of the line holds.
+func (w *writer) fits(n int) bool {
+	return n%8 == 0 && n+int(w.cells%lineCells)*cellSize <= linePayload
+}
+
+// setWords stores a payload that fits, for publish to complete. There must be room.
+func (w *writer) setWords(payload []byte) {
+	to, from := unsafe.Pointer(w.ring.word(w.cells)), unsafe.Pointer(unsafe.SliceData(payload))
+	for i := 0; i < len(payload); i += 8 {
+		*(*[8]byte)(unsafe.Add(to, 8+i)) = *(*[8]byte)(unsafe.Add(from, i))
+	}
 }
 
 // write publishes header and data as one message, with the immediate and flags
@@ -83,7 +98,9 @@ func (w *writer) write(word uint64, header, data []byte) bool {
 				return false
 			}
 		}
-		payload, w.bulk = w.ring.bulk[start:], end
+		if payload, w.bulk = w.ring.bulk[start:], end; n <= maxLikely {
+			w.likely = uint64(n)
+		}
 	} else {
 		if cells = cellsFor(n); w.cells+cells > nextLine(w.cells) {
 			order.StoreRelease(w.ring.word(w.cells), wordSkip|wordLast|lap(w.cells))

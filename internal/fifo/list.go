@@ -39,20 +39,6 @@ type List[T any] struct{ front, back *Elem[T] }
 // Front returns the oldest element, or nil.
 func (l *List[T]) Front() *Elem[T] { return l.front }
 
-// Back returns the newest element, or nil.
-func (l *List[T]) Back() *Elem[T] { return l.back }
-
-// InsertBefore adds other, which is in no list, just ahead of e.
-func (e *Elem[T]) InsertBefore(other *Elem[T]) {
-	other.list, other.prev, other.next = e.list, e.prev, e
-	if e.prev == nil {
-		e.list.front = other
-	} else {
-		e.prev.next = other
-	}
-	e.prev = other
-}
-
 // Push adds e, which is in no list, as the newest element.
 func (l *List[T]) Push(e *Elem[T]) {
 	e.list, e.prev = l, l.back
