@@ -56,13 +56,17 @@ func TestReport(t *testing.T) {
 	}
 }
 
-// Every contestant runs every headline case, briefly. The figures mean nothing.
-func TestAgainstTheRealPeers(t *testing.T) {
+func needPeers(t *testing.T) {
 	for _, program := range []string{"mpicc.openmpi", "mpicc.mpich", "ucx_perftest"} {
 		if _, err := exec.LookPath(program); err != nil || os.Getenv("DOORBELL_TEST_ALL") == "" {
 			testproc.Skip(t, "it needs Debian's MPIs and UCX, and an idle machine; make test runs it")
 		}
 	}
+}
+
+// Every contestant runs every headline case, briefly. The figures mean nothing.
+func TestAgainstTheRealPeers(t *testing.T) {
+	needPeers(t)
 	t.Chdir("..")
 	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
 	defer cancel()

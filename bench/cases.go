@@ -6,21 +6,37 @@ import (
 	"strings"
 )
 
-var headline = []string{
-	"put-rate/8", "put-bw/1048576", "get-lat/8", "get-bw/1048576", "fadd-lat/8", "event-lat/8", "queue-lat/8", "queue-rate/8",
+// goal is a case, and the ratio to the best peer that the project aims at through a Worker.
+type goal struct {
+	name  string
+	ratio float64
 }
 
-// workerGoals are the ratios to the best peer that the project aims at.
-var workerGoals = map[string]float64{
-	"put-rate/8": 3, "put-bw/1048576": 1.8, "get-lat/8": 3, "get-bw/1048576": 1.8,
-	"fadd-lat/8": 3, "event-lat/8": 1, "queue-lat/8": 1.2, "queue-rate/8": 4,
+var goals = []goal{
+	{"put-rate/8", 3}, {"put-bw/1048576", 1.8}, {"get-lat/8", 3}, {"get-bw/1048576", 1.8}, {"fadd-lat/8", 3},
+	{"event-lat/8", 1}, {"queue-lat/8", 1.2}, {"queue-rate/8", 4}, {"am-rate/8", 3},
+	{"tag-lat/8", 1.15}, {"tag-lat/4096", 1.2}, {"tag-rate/8", 2.5}, {"tag-bw/65536", 2.5}, {"tag-bw/1048576", 2.5}, {"tag-deep/1024", 2},
+	{"barrier", 1.8}, {"allreduce/8", 2}, {"allreduce/1048576", 1.6},
 }
 
-// sweepCases has odd sizes, and sizes on either side of each threshold.
-func sweepCases() (cases []string) {
-	for _, kind := range []string{"put-rate", "get-lat", "event-lat", "queue-lat", "queue-rate"} {
-		for _, size := range []int{1, 7, 24, 57, 509, 4097, 32769, 131071, 1048583, 16 << 20, 64 << 20} {
-			cases = append(cases, fmt.Sprintf("%s/%d", kind, size))
+var headline, workerGoals = func() (names []string, ratios map[string]float64) {
+	ratios = make(map[string]float64)
+	for _, g := range goals {
+		names, ratios[g.name] = append(names, g.name), g.ratio
+	}
+	return names, ratios
+}()
+
+// sweepSizes has odd sizes, and sizes on either side of each threshold.
+var sweepSizes = []int{0, 1, 7, 24, 40, 41, 57, 509, 1072, 1080, 4097, 32751, 32769, 131072, 131080, 1048583, 16 << 20, 64 << 20}
+
+// sweepCases returns each kind at each size.
+func sweepCases(kinds []string) (cases []string) {
+	for _, kind := range kinds {
+		for _, size := range sweepSizes {
+			if size > 0 || kind != "event-lat" && !strings.HasSuffix(kind, "-bw") {
+				cases = append(cases, fmt.Sprintf("%s/%d", kind, size))
+			}
 		}
 	}
 	return cases

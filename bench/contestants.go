@@ -59,10 +59,10 @@ func (f *field) contestants(s suite, name string, o options) []contestant {
 
 	// ucx_perftest moves one buffer over and over, so it is a peer only where the case does too.
 	kind, size, _ := strings.Cut(name, "/")
-	if n, _ := strconv.Atoi(size); s.api == "worker" && o.offset == 0 && n == 8 {
+	if n, _ := strconv.Atoi(size); s.api == "worker" && o.offset == 0 && (n == 8 || kind == "tag-lat" && n > 0) {
 		for _, test := range ucxTests[kind] {
 			all = append(all, contestant{"UCX " + test[0], func(ctx context.Context) (sample, error) {
-				return f.runUCX(ctx, kind, test, o.time)
+				return f.runUCX(ctx, kind, n, test, o.time)
 			}})
 		}
 	}
@@ -74,6 +74,9 @@ var ucxTests = map[string][][]string{
 	"event-lat":  {{"ucp_put_lat"}},
 	"queue-lat":  {{"tag_lat"}, {"ucp_am_lat"}},
 	"queue-rate": {{"ucp_am_bw"}, {"tag_bw"}},
+	"am-rate":    {{"ucp_am_bw"}},
+	"tag-lat":    {{"tag_lat"}},
+	"tag-rate":   {{"tag_bw"}},
 }
 
 // program is a contestant that prints the bare line, its case and the bare line again.
@@ -109,7 +112,7 @@ func readResults(ctx context.Context, want int, env []string, argv ...string) (r
 	return results, nil
 }
 
-func (f *field) runUCX(ctx context.Context, kind string, test []string, duration time.Duration) (s sample, err error) {
+func (f *field) runUCX(ctx context.Context, kind string, size int, test []string, duration time.Duration) (s sample, err error) {
 	for i := range s.lines {
 		line, err := readResults(ctx, 1, nil, f.hwprobe, "bench", "--json", "--case", bareLine)
 		if err != nil {
@@ -119,12 +122,14 @@ func (f *field) runUCX(ctx context.Context, kind string, test []string, duration
 			break
 		}
 		each := 30 * time.Nanosecond
-		if kind == "event-lat" || kind == "queue-lat" {
-			each = time.Duration(2 * s.lines[0])
+		if kind != "fadd-lat" && strings.HasSuffix(kind, "-lat") {
+			each = time.Duration(2*s.lines[0]) + time.Duration(size/8)
 		}
+		n := max(10, int(duration/each))
 		out, err := pair(ctx, ucxSharedMemory, func(port, core string) (server, client []string) {
 			server = []string{f.perftest, "-p", port, "-c", core}
-			return server, slices.Concat(server, []string{"127.0.0.1", "-s", "8", "-f", "-v", "-n", fmt.Sprint(int(duration / each)), "-t"}, test)
+			return server, slices.Concat(server, []string{"127.0.0.1", "-s", strconv.Itoa(size), "-f", "-v",
+				"-n", strconv.Itoa(n), "-w", strconv.Itoa(min(n, 10_000)), "-t"}, test)
 		})
 		if err != nil {
 			return s, err

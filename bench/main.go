@@ -7,6 +7,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -43,7 +44,7 @@ func main() {
 
 func parseFlags() (o options, err error) {
 	cases := flag.String("case", "", "the cases, with commas between (default: the headline ones)")
-	sweep := flag.Bool("sweep", false, "time each operation at sizes from 1 B to 64 MiB")
+	sweep := flag.Bool("sweep", false, "time the kinds that -case names, or the main ones, at sizes from 0 B to 64 MiB")
 	names := flag.String("suite", "worker,shared,threads", "the comparisons to make; there are also tcp, and perftest, which needs an RDMA device, and bin/hwprobe")
 	flag.IntVar(&o.rounds, "rounds", 5, "how often each contestant runs each case")
 	flag.DurationVar(&o.time, "time", 200*time.Millisecond, "how long one run times its case")
@@ -56,7 +57,7 @@ func parseFlags() (o options, err error) {
 	case o.rounds < 1 || flag.NArg() > 0:
 		return o, errors.New("it takes only flags, and at least one round; see -help")
 	case *sweep:
-		o.cases = sweepCases()
+		o.cases = sweepCases(strings.Split(cmp.Or(*cases, "put-rate,get-lat,event-lat,queue-lat,queue-rate,tag-lat,tag-rate,allreduce"), ","))
 	case *cases != "":
 		o.cases = strings.Split(*cases, ",")
 	default:

@@ -26,6 +26,9 @@ var tcpCases = map[string]struct {
 	"fadd-lat/8":     {1, 10 * time.Microsecond, ucxTests["fadd-lat"]},
 	"queue-lat/8":    {1, 10 * time.Microsecond, ucxTests["queue-lat"]},
 	"queue-rate/8":   {20, 3 * time.Microsecond, ucxTests["queue-rate"]},
+	"tag-lat/8":      {1, 10 * time.Microsecond, ucxTests["tag-lat"]},
+	"tag-rate/8":     {20, 3 * time.Microsecond, ucxTests["tag-rate"]},
+	"tag-bw/1048576": {1, 200 * time.Microsecond, [][]string{{"tag_bw"}}},
 }
 
 // hostsRig is the path of rig/hosts, when this process is on its first host.
@@ -67,7 +70,7 @@ func (f *field) tcpContestants(name string, duration time.Duration) []contestant
 		return s, errors.Join(err, <-second)
 	}}}
 	kind, size, _ := strings.Cut(name, "/")
-	if strings.HasPrefix(kind, "queue") {
+	if strings.HasPrefix(kind, "queue") || strings.HasPrefix(kind, "tag") {
 		all = append(all, contestant{"Open MPI", func(ctx context.Context) (sample, error) {
 			return single(ctx, nil, f.mpirun, "--allow-run-as-root", "--bind-to", "none", "-H", "192.0.2.1,192.0.2.2",
 				"--mca", "plm_rsh_agent", hostsRig+" on", "--mca", "pml", "ob1", "--mca", "btl", "tcp,self",

@@ -13,7 +13,7 @@ const (
 // Every plan has each rank hear, at first or second hand, from every other. So no call
 // succeeds anywhere unless all ranks have made the same one.
 func (g *WorkerGroup) choose(op *operation) {
-	t, root, dst, src := &g.team, op.root, op.dst, op.src
+	t, dst, src := &g.team, op.dst, op.src
 	if op.kind != KindBarrier && op.custom == nil {
 		src = g.separate(op)
 	}
@@ -21,23 +21,16 @@ func (g *WorkerGroup) choose(op *operation) {
 		g.chooseInvited(op, src)
 		return
 	}
+	if op.suitsBoard() {
+		g.considerBoard()
+	}
 	switch op.kind {
 	case KindBarrier:
 		g.barrier()
 	case KindAllreduce:
 		g.allreduce(dst, src)
-	case KindBroadcast:
-		g.reduce(root, nil, nil)
-		g.broadcast(root, dst)
-	case KindReduce:
-		g.reduce(root, dst, src)
-		g.broadcast(root, nil)
-	case KindScatter:
-		g.reduce(root, nil, nil)
-		g.scatter(root, dst, src)
-	case KindGather:
-		g.gather(root, dst, src)
-		g.broadcast(root, nil)
+	case KindBroadcast, KindScatter, KindGather, KindReduce:
+		g.rooted(op.kind, op.root, dst, src)
 	case KindReduceScatter:
 		if c := g.cut(t, src); g.ring(t, src) {
 			g.ringReduceScatter(t, c, dst, src)
@@ -60,6 +53,33 @@ func (g *WorkerGroup) choose(op *operation) {
 		}
 	default:
 		op.custom(&g.plan)
+	}
+}
+
+// rooted plans a call whose data goes only one way, and an empty one that goes the other.
+// Between two ranks, neither has to wait for the other.
+func (g *WorkerGroup) rooted(kind Kind, root int, dst, src []byte) {
+	outwards := kind == KindBroadcast || kind == KindScatter
+	pair, gives := g.size == 2, outwards == (g.me == root)
+	if pair && !gives {
+		g.send(g.successor(), nil)
+	} else if !pair && outwards {
+		g.reduce(root, nil, nil)
+	}
+	switch kind {
+	case KindBroadcast:
+		g.broadcast(root, dst)
+	case KindScatter:
+		g.scatter(root, dst, src)
+	case KindGather:
+		g.gather(root, dst, src)
+	default:
+		g.reduce(root, dst, src)
+	}
+	if pair && gives {
+		g.recv(g.successor(), nil)
+	} else if !pair && !outwards {
+		g.broadcast(root, nil)
 	}
 }
 

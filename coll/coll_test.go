@@ -9,6 +9,7 @@ import (
 
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/coll"
+	"github.com/doorbell/doorbell/internal/either"
 	. "github.com/doorbell/doorbell/internal/testjob"
 )
 
@@ -50,6 +51,33 @@ func TestAllgather(t *testing.T) {
 	}
 }
 
+// seasoned returns a new group that has a board, if its ranks share memory.
+func seasoned(r *Rank) either.Group {
+	g := Must(r.API.World().Split(r.Ctx, 0, 0))
+	for i := 0; i < 16 && Must(r.Route(r.Rank())).Backend == "shm"; i++ {
+		OK(g.Start(coll.Call{}).Wait(r.Ctx))
+	}
+	return g
+}
+
+// Each rank is in turn late enough for the others to fall asleep, and at last one leaves.
+func TestSleepersOnABoard(t *testing.T) {
+	Both(t, 3, func(r *Rank) {
+		g := seasoned(r)
+		for round := range 30 {
+			if round%3 == r.Rank() {
+				time.Sleep(time.Duration(round) * 100 * time.Microsecond)
+			}
+			sum := []int{round}
+			OK(g.Start(coll.Allreduce(sum, sum, coll.Sum)).Wait(r.Ctx))
+			Expect(sum[0] == 3*round, "round %d has the sum %d", round, sum[0])
+		}
+		if r.Rank() != 1 {
+			Says(g.Start(coll.Call{}).Wait(r.Ctx), doorbell.ErrPeerLost, "rank ")
+		}
+	})
+}
+
 // Each case has a group of its own. Rank 3 alone makes the second call.
 func TestRanksThatDisagreeGetAnError(t *testing.T) {
 	Both(t, 5, func(r *Rank) {
@@ -76,13 +104,14 @@ func TestRanksThatDisagreeGetAnError(t *testing.T) {
 			{coll.Allreduce(small, small, coll.Sum), coll.Allreduce(small, small, coll.Op{}), []string{"needs an operation"}},
 			{coll.Allreduce(small, small, coll.Sum), coll.Allreduce(small, small, coll.Func(add)), []string{"function of uint64"}},
 		} {
-			g := Must(r.API.World().Split(r.Ctx, 0, 0))
 			if r.Rank() == 3 {
 				c.usual = c.odd
 			}
-			Says(g.Start(c.usual).Wait(r.Ctx), doorbell.ErrBroken, c.says...)
-			Is(g.Start(coll.Call{}).Wait(r.Ctx), doorbell.ErrBroken)
-			OK(g.Close())
+			for _, g := range []either.Group{Must(r.API.World().Split(r.Ctx, 0, 0)), seasoned(r)} {
+				Says(g.Start(c.usual).Wait(r.Ctx), doorbell.ErrBroken, c.says...)
+				Is(g.Start(coll.Call{}).Wait(r.Ctx), doorbell.ErrBroken)
+				OK(g.Close())
+			}
 		}
 		r.Sync()
 	})

@@ -23,6 +23,7 @@ type Engine struct {
 	made    uint64        // ids, of which this rank's number is the high part
 	lost    map[int]error // the ranks whose connections have failed, and may have lost messages
 	invites *am.Handlers
+	boards  []*board // with a call under way
 }
 
 // NewEngine starts a Worker's collectives.
@@ -34,6 +35,11 @@ func NewEngine(mux *am.Mux) *Engine {
 	e.world = e.newGroup(0, team{size: w.Node().Size, me: w.Node().Rank, standIn: -1})
 	w.OnDeath(func(d events.Death) {
 		time.AfterFunc(grace, func() { w.Schedule(func() { e.died(d) }) })
+	})
+	w.OnClose(func() {
+		for _, g := range e.groups {
+			g.dropBoard()
+		}
 	})
 	return e
 }
@@ -62,7 +68,7 @@ func (e *Engine) disconnected(s *am.Stream) {
 		e.lost[rank] = s.Err()
 	}
 	for _, g := range e.groups {
-		if g.awaited(rank) != nil {
+		if g.awaited(rank) != nil || g.board != nil && g.board.awaits(rank) {
 			g.fail(s.Err())
 		}
 	}
@@ -154,13 +160,17 @@ func (g *WorkerGroup) agrees(h *header, encoded []byte) bool {
 	return h.signature == g.header.signature && string(encoded[headerSize:]) == g.active.purpose
 }
 
+func (g *WorkerGroup) disagreement(rank int, theirs signature, purpose string) error {
+	return fmt.Errorf("%w: rank %d called %s where rank %d called %s", hal.ErrInvalid,
+		g.engine.world.me, g.header.describe(g.active.purpose), rank, theirs.describe(purpose))
+}
+
 // accept takes a message of the current call.
 func (g *WorkerGroup) accept(h *header, in *am.Inbound) {
 	rank := in.From().Rank
 	switch s := g.awaited(rank); {
 	case !g.agrees(h, in.Header):
-		g.fail(fmt.Errorf("%w: rank %d called %s where rank %d called %s", hal.ErrInvalid,
-			g.engine.world.me, g.header.describe(g.active.purpose), rank, h.describe(string(in.Header[headerSize:]))))
+		g.fail(g.disagreement(rank, h.signature, string(in.Header[headerSize:])))
 		in.Discard()
 	case h.role != roleData:
 		in.Discard()

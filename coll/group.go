@@ -34,6 +34,10 @@ type WorkerGroup struct {
 	doom   error // another rank's reason to fail every call from doomed on
 	doomed uint32
 
+	suited int // calls that would have suited a board
+	board  *board
+	memory *memory // of that, from the start of its setting up
+
 	invited bool   // it lasts for one call of the root alone
 	within  uint64 // and has the members of this group
 }
@@ -69,12 +73,7 @@ func (g *WorkerGroup) JobRank(rank int) int {
 }
 
 // Barrier ends r once every rank has called it.
-func (g *WorkerGroup) Barrier(r *events.Request) error {
-	g.engine.worker.Enter()
-	err := g.start(g.newOperation(), r)
-	g.engine.worker.Leave()
-	return err
-}
+func (g *WorkerGroup) Barrier(r *events.Request) error { return g.Start(Call{}, r) }
 
 // Start starts a call. Wrong arguments break the group too, or the other ranks would pair
 // their call with this one's next.
@@ -85,6 +84,10 @@ func (g *WorkerGroup) Start(call Call, r *events.Request) (err error) {
 	} else if err = call.check(g.me, g.size); err != nil {
 		err = g.refuse(err)
 	} else {
+		// The other ranks need not wait for the bookkeeping.
+		if g.board != nil && g.active == nil && r != nil && r.Done() && call.suitsBoard() {
+			g.board.post(&call)
+		}
 		op := g.newOperation()
 		op.Call = call
 		err = g.start(op, r)
@@ -139,8 +142,12 @@ func (g *WorkerGroup) start(op *operation, r *events.Request) error {
 // begin plans a call, and checks the messages that have come for it.
 func (g *WorkerGroup) begin(op *operation) {
 	g.active, g.header.signature, g.probed = op, op.signature(), g.invited
-	g.wire = append(g.header.append(g.wire[:0]), op.purpose...)
-	g.choose(op)
+	if g.board != nil && op.suitsBoard() {
+		g.board.begin()
+	} else {
+		g.wire = append(g.header.append(g.wire[:0]), op.purpose...)
+		g.choose(op)
+	}
 	for i := 0; i < len(g.unchecked); {
 		var h header
 		in := g.unchecked[i]
@@ -202,6 +209,7 @@ func (g *WorkerGroup) fail(cause error) {
 	if g.doom == nil || before(g.header.number, g.doomed) {
 		g.doom, g.doomed = cause, g.header.number
 	}
+	g.dropBoard()
 	neighbours := g.neighbours()
 	if g.active != nil {
 		g.abandon()

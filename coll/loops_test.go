@@ -122,6 +122,7 @@ func TestAgainstPlainLoops(t *testing.T) {
 					agree(r, r.API.World(), 1, 2100, 40)
 				} else {
 					agree(r, r.API.World(), counts...)
+					agree(r, seasoned(r), 1, 134/n)
 				}
 				r.Sync()
 			})
@@ -214,6 +215,9 @@ func TestAllreduceGivesTheSameBitsEverywhereAndAlways(t *testing.T) {
 				}
 				if r.Rank() == run {
 					<-r.Soon().Done() // so that the messages come in another order
+				}
+				for range 8 { // and the last run has a board
+					r.Sync()
 				}
 				OK(r.World().Do(r.Ctx, coll.Allreduce(values, values, coll.Sum)))
 				for _, theirs := range Must(r.Allgather(r.Ctx, doorbell.AsBytes(values))) {

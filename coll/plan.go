@@ -145,19 +145,19 @@ func (g *WorkerGroup) run() {
 		}
 	}
 	if g.running = false; g.active != nil && !g.probed {
-		g.probe()
+		g.probed = true
+		g.probe(g.successor())
 	}
 }
 
-// probe shows this call's signature to the next rank, before this one waits. If any ranks
-// disagree, then so do two that are next to each other, whatever their algorithms do.
-func (g *WorkerGroup) probe() {
-	g.probed = true
+// probe shows this call's signature to a rank. Each shows it to the next before it waits: if any
+// ranks disagree, then so do two that are next to each other, whatever their algorithms do.
+func (g *WorkerGroup) probe(rank int) {
 	h := g.header
 	h.role = roleProbe
 	var encoded [am.MaxHeader]byte
 	probe := append(h.append(encoded[:0]), g.active.purpose...)
-	if s, err := g.engine.stream(g.successor()); err == nil && !s.InjectWith(probe, nil) {
+	if s, err := g.engine.stream(rank); err == nil && !s.InjectWith(probe, nil) {
 		_ = s.Start(&am.Parcel{Header: probe}, unheeded{}, new(*am.Outbound)) // a lost rank fails the call anyway
 	}
 }

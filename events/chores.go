@@ -73,6 +73,21 @@ func (w *Worker) Repeat(work func() (done bool)) {
 	w.armed = false
 }
 
+// Watcher is a layer that waits on shared memory of its own.
+type Watcher interface {
+	// Poll runs in each Advance, after the ports', and returns how many things it did.
+	Poll() int
+
+	// Arm is hal.Port's. The layer sees to it that a message comes to end the sleep.
+	Arm() bool
+}
+
+// Watch sets the Worker's one Watcher, or removes it if that is nil.
+func (w *Worker) Watch(watcher Watcher) { w.watcher, w.armed = watcher, false }
+
+// OnClose has f run when the Worker closes, after its requests have ended.
+func (w *Worker) OnClose(f func()) { w.closers = append(w.closers, f) }
+
 func (w *Worker) call(c callback) {
 	w.callbacks.Push(c)
 	w.armed = false

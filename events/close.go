@@ -84,6 +84,9 @@ func (w *Worker) shut() error {
 			Finish(e.Value, errWorkerClosed)
 		}
 	}
+	for _, f := range w.closers {
+		f()
+	}
 	w.Leave()
 
 	for w.repeats.Len() > 0 {

@@ -122,6 +122,9 @@ func (n *Node) peer(rank int) *peer {
 	return p
 }
 
+// Go runs f on a goroutine that Close waits for. An open Worker's owner may call it.
+func (n *Node) Go(f func()) { n.routines.Go(f) }
+
 // Death is a rank that ended without closing its job.
 type Death struct {
 	Rank int

@@ -24,9 +24,10 @@ type Worker struct {
 	polls  uint
 	idle   uint // calls of Advance in a row that found nothing
 
-	ports  []port
-	byConn []*Link
-	batch  [64]hal.Completion
+	ports   []port
+	byConn  []*Link
+	watcher Watcher
+	batch   [64]hal.Completion
 
 	node   *Node
 	number int
@@ -42,6 +43,7 @@ type Worker struct {
 	active      fifo.List[*Request]
 	promises    int
 	starved     error
+	closers     []func()
 	events      eventTable
 	chores
 
@@ -175,6 +177,9 @@ func (w *Worker) poll() (n int) {
 		e = e.Next()
 		n += l.resume()
 	}
+	if w.watcher != nil {
+		n += w.watcher.Poll()
+	}
 	w.Leave()
 	if w.hasChores() {
 		n += w.doChores()
@@ -269,6 +274,6 @@ func (w *Worker) arm() bool {
 			return false
 		}
 	}
-	w.armed = true
-	return true
+	w.armed = w.watcher == nil || w.watcher.Arm()
+	return w.armed
 }

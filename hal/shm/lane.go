@@ -132,6 +132,9 @@ func (l *lane) Poll(out []hal.Completion) int {
 		if n == len(out) {
 			continue
 		}
+		if e.rx.chasing && n == 0 {
+			e.rx.rest()
+		}
 		if !e.rx.ready() {
 			e.rx.streaming = false
 			if n > 0 || !e.tx.packing && e.tx.eager == 0 || !e.tx.anticipate(&e.rx) {

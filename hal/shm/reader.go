@@ -14,7 +14,20 @@ type reader struct {
 	cells, bulk           uint64 // read so far
 	freedCells, freedBulk uint64 // as last published
 	streaming             bool   // the last look found a record
+	chasing               bool   // the last look found only a few payloads of a run
+	afterBulk             uint64 // the position after the last record with such a payload
 	stuck                 bool   // the next record makes no sense
+}
+
+// closeBehind is how few payloads in a look show that the reader is at the writer's heels.
+const closeBehind = 8
+
+// rest lets the writer get ahead. Each look at the line that it is filling would make it wait for that line again.
+func (r *reader) rest() {
+	r.chasing = false
+	for range 16 {
+		order.Pause()
+	}
 }
 
 // ready reports whether a record is waiting.
@@ -50,7 +63,9 @@ func (r *reader) read(out []hal.Completion, conn hal.Conn) (n int, err error) {
 		case size > linePayload && size <= maxPayload:
 			var start uint64
 			start, r.bulk = place(r.bulk, size)
-			if c.Data = ring.bulk[start:][:size:size]; r.due() {
+			c.Data, r.chasing = ring.bulk[start:][:size:size], word&wordLast == 0 && at == r.afterBulk && n < closeBehind
+			r.afterBulk = next
+			if order.PrefetchLines(c.Data[:min(size, maxLikely)], false); r.due() {
 				out = out[:n+1] // so that the writer refills this part while the next is read
 			}
 		default:

@@ -21,6 +21,7 @@ const (
 	ringCells   = 2048
 	linePayload = line - 8
 	bulkSize    = 1 << 20
+	gap         = 4096
 	maxPayload  = inline + soft.Overhead
 )
 
@@ -73,9 +74,13 @@ func nextLine(position uint64) uint64 { return (position | (lineCells - 1)) + 1 
 func cellsFor(n int) uint64 { return uint64(8+n+cellSize-1) / cellSize }
 
 // place returns where n bytes go in the bulk area when it is used up to cursor,
-// and the cursor after them.
+// and the cursor after them. A small payload is followed by a gap, or the reader's
+// prefetcher would take the lines of the next from under the writer.
 func place(cursor uint64, n int) (start, end uint64) {
 	size := uint64(roundUp(n, line))
+	if n < gap {
+		size += gap
+	}
 	if room := bulkSize - cursor%bulkSize; room < size {
 		cursor += room
 	}

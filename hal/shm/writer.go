@@ -32,7 +32,7 @@ type writer struct {
 	// first record after that keeps its line to itself, which is best for latency.
 	packing bool
 	eager   int
-	likely  uint64 // the bulk bytes that the next write may take, going by the last
+	likely  int // the bulk bytes that the next write may take, going by the last
 }
 
 // refresh reads how much the reader has freed, and reports whether it is more than before.
@@ -60,14 +60,20 @@ func (w *writer) anticipate(r *reader) bool {
 	for range eagerLooks {
 		if order.Pause(); r.ready() {
 			order.PrefetchWrite(w.ring.word(w.cells))
-			for at := w.bulk; at < w.bulk+w.likely; at += line {
-				order.PrefetchWrite((*uint64)(unsafe.Pointer(&w.ring.bulk[at%bulkSize])))
+			if w.likely > 0 {
+				w.fetch(w.bulk)
+				w.likely = 0
 			}
-			w.likely = 0
 			return true
 		}
 	}
 	return false
+}
+
+// fetch starts to take from the reader the lines of a likely payload at that cursor.
+func (w *writer) fetch(cursor uint64) {
+	start, _ := place(cursor, w.likely)
+	order.PrefetchLines(w.ring.bulk[start:][:w.likely], true)
 }
 
 // fits reports whether n bytes are whole words that the rest of the line holds.
@@ -99,7 +105,10 @@ func (w *writer) write(word uint64, header, data []byte) bool {
 			}
 		}
 		if payload, w.bulk = w.ring.bulk[start:], end; n <= maxLikely {
-			w.likely = uint64(n)
+			if w.likely = n; w.packing {
+				_, next := place(end, n)
+				w.fetch(next)
+			}
 		}
 	} else {
 		if cells = cellsFor(n); w.cells+cells > nextLine(w.cells) {

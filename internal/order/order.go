@@ -43,3 +43,8 @@ func Pause()
 //
 //go:noescape
 func PrefetchWrite(p *uint64)
+
+// PrefetchLines starts to fetch the lines of b, which starts on one and is not empty.
+//
+//go:noescape
+func PrefetchLines(b []byte, write bool)
