@@ -11,7 +11,7 @@ import (
 // aside for the port's owner, so that they hold nothing up. A sender has a credit
 // of bytes for that, which returns as the owner polls.
 const (
-	messageCredit = 1 << 20
+	messageCredit = 4 << 20
 	messageCharge = 64 // for each message, beyond its bytes
 	arenaSize     = 256 << 10
 )
