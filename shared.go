@@ -24,7 +24,7 @@ func (j *Job) Messages() *am.Shared { return j.active }
 // Barrier returns once every rank has called it. It is collective: all ranks make
 // their collective calls in one order, and one that fails or is cancelled makes
 // all later ones fail with ErrBroken. It does not flush.
-func (j *Job) Barrier(ctx context.Context) error { return j.StartBarrier().Await(ctx) }
+func (j *Job) Barrier(ctx context.Context) error { return j.world.Barrier(ctx) }
 
 // StartBarrier starts a Barrier.
 func (j *Job) StartBarrier() *events.SharedRequest { return j.world.Start(coll.Call{}) }

@@ -14,8 +14,7 @@ import (
 type Parcel struct {
 	Header []byte // up to MaxPrefix bytes, which are copied at once
 	Data   []byte
-	Layout *layout.Layout // stands in for Data if it is set
-	Offer  bool           // no data goes until the receiver has taken the message
+	Offer  bool // no data goes until the receiver has taken the message
 }
 
 // Sender is the layer that owns an Outbound.
@@ -119,7 +118,7 @@ func (s *Stream) Copy(header, data []byte, budget int) error {
 	if s.copied > 0 && s.copied+cost > budget && s.err == nil {
 		return hal.ErrFull
 	}
-	m, err := s.newOutbound(&Parcel{Header: header, Data: data})
+	m, err := s.newOutbound(&Parcel{Header: header, Data: data}, nil)
 	if err == nil {
 		err = m.begin(&m.promise)
 	}
@@ -137,8 +136,11 @@ func (s *Stream) Copy(header, data []byte, budget int) error {
 
 // Send sends p when it can. The stream owns its data until r, which may not be
 // nil, is done; the message is then with the device.
-func (s *Stream) Send(p *Parcel, r *events.Request) error {
-	m, err := s.newOutbound(p)
+func (s *Stream) Send(p *Parcel, r *events.Request) error { return s.SendLayout(p, nil, r) }
+
+// SendLayout is Send with a Layout, unless that is nil, in place of p.Data.
+func (s *Stream) SendLayout(p *Parcel, l *layout.Layout, r *events.Request) error {
+	m, err := s.newOutbound(p, l)
 	if err == nil {
 		err = m.begin(r)
 	}
@@ -150,7 +152,7 @@ func (s *Stream) Send(p *Parcel, r *events.Request) error {
 
 // Start is Send for a layer with more to do. It first stores the message in *out.
 func (s *Stream) Start(p *Parcel, owner Sender, out **Outbound) error {
-	m, err := s.newOutbound(p)
+	m, err := s.newOutbound(p, nil)
 	if err == nil {
 		m.owner, *out = owner, m
 		s.enqueue(m)
@@ -169,14 +171,14 @@ func (s *Stream) tooLarge(size int) error {
 	return fmt.Errorf("%w: a message of %d bytes, limit %d", hal.ErrTooLarge, size, s.size)
 }
 
-func (s *Stream) newOutbound(p *Parcel) (*Outbound, error) {
+func (s *Stream) newOutbound(p *Parcel, l *layout.Layout) (*Outbound, error) {
 	data, size, plain := p.Data, len(p.Data), true
-	if p.Layout != nil {
-		if err := p.Layout.Err(); err != nil {
+	if l != nil {
+		if err := l.Err(); err != nil {
 			return nil, err
 		}
-		data, plain = p.Layout.Plain()
-		size = p.Layout.Size()
+		data, plain = l.Plain()
+		size = l.Size()
 	}
 	if err := s.check(size); err != nil {
 		return nil, err
@@ -194,7 +196,7 @@ func (s *Stream) newOutbound(p *Parcel) (*Outbound, error) {
 		if m.cursor == nil {
 			m.cursor = new(layout.Cursor)
 		}
-		m.cursor.Layout = *p.Layout
+		m.cursor.Layout = *l
 		m.cursor.Rewind()
 	}
 	return m, nil

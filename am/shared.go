@@ -44,7 +44,7 @@ func (s *Shared) Inject(ctx context.Context, to events.Endpoint, id ID, header, 
 	}
 	c := s.newCall(to, id, header, data)
 	c.local = true
-	return s.shared.Start(&c.SharedRequest, c).Await(ctx)
+	return s.shared.Do(ctx, &c.SharedRequest, c)
 }
 
 // Send returns when the handler has run and the payload has landed.
@@ -52,7 +52,8 @@ func (s *Shared) Send(ctx context.Context, to events.Endpoint, id ID, header, da
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	return s.StartSend(to, id, header, data).Await(ctx)
+	c := s.newCall(to, id, header, data)
+	return s.shared.Do(ctx, &c.SharedRequest, c)
 }
 
 // StartSend starts a Send. The library owns header and data until the request is done.
@@ -68,8 +69,8 @@ func (s *Shared) Call(ctx context.Context, to events.Endpoint, id ID, header, da
 	}
 	c := s.newCall(to, id, header, data)
 	c.buf, c.reply = buf, &c.buf
-	defer s.shared.Start(&c.SharedRequest, c).Release()
-	if err := c.Wait(ctx); err != nil {
+	defer c.Release()
+	if err := s.shared.Run(ctx, &c.SharedRequest, c); err != nil {
 		return nil, err
 	}
 	return c.buf, nil

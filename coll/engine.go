@@ -23,6 +23,7 @@ type Engine struct {
 	made    uint64        // ids, of which this rank's number is the high part
 	lost    map[int]error // the ranks whose connections have failed, and may have lost messages
 	invites *am.Handlers
+	probe   []byte
 	boards  []*board // with a call under way
 }
 

@@ -155,10 +155,11 @@ func (g *WorkerGroup) run() {
 func (g *WorkerGroup) probe(rank int) {
 	h := g.header
 	h.role = roleProbe
-	var encoded [am.MaxHeader]byte
-	probe := append(h.append(encoded[:0]), g.active.purpose...)
-	if s, err := g.engine.stream(rank); err == nil && !s.InjectWith(probe, nil) {
-		_ = s.Start(&am.Parcel{Header: probe}, unheeded{}, new(*am.Outbound)) // a lost rank fails the call anyway
+	e := g.engine
+	e.probe = append(h.append(e.probe[:0]), g.active.purpose...)
+	if s, err := e.stream(rank); err == nil && !s.InjectWith(e.probe, nil) {
+		var out *am.Outbound
+		_ = s.Start(&am.Parcel{Header: e.probe}, unheeded{}, &out) // a lost rank fails the call anyway
 	}
 }
 

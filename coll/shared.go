@@ -32,13 +32,21 @@ func (g *Group) JobRank(rank int) int { return g.inner.JobRank(rank) }
 func (g *Group) Barrier(ctx context.Context) error { return g.Do(ctx, Call{}) }
 
 // Do runs a call, and returns when this rank's part has ended.
-func (g *Group) Do(ctx context.Context, call Call) error { return g.Start(call).Await(ctx) }
+func (g *Group) Do(ctx context.Context, call Call) error {
+	c := g.newCall(&call)
+	return g.shared.Do(ctx, &c.SharedRequest, c)
+}
 
 // Start starts a call.
 func (g *Group) Start(call Call) *events.SharedRequest {
-	c := sharedCalls.Get().(*sharedCall)
-	c.group, c.call = g.inner, call
+	c := g.newCall(&call)
 	return g.shared.Start(&c.SharedRequest, c)
+}
+
+func (g *Group) newCall(call *Call) *sharedCall {
+	c := sharedCalls.Get().(*sharedCall)
+	c.group, c.call = g.inner, *call
+	return c
 }
 
 // Values returns every rank's value; see WorkerGroup.Values.

@@ -111,16 +111,19 @@ func Instant(r *Request) bool {
 	return r == nil || !r.marked && r.OnReusable == nil && r.OnDone == nil
 }
 
-// Tie is a cheaper Begin, for an open Worker and a request that is Instant and not nil. The
-// layer must itself end the operation when the Worker closes.
-func Tie(w *Worker, r *Request, op Canceler) {
-	r.state, r.marked, r.worker, r.canceler = requestActive, true, w, op
+// Tie is a cheaper Begin, for an open Worker and a request that is not nil. It reports false if r
+// needs Begin. The layer must itself end the operation when the Worker closes.
+func Tie(w *Worker, r *Request, op Canceler) bool {
+	if r.state != requestDone || r.counter != nil {
+		return false
+	}
+	r.state, r.marked, r.anyPeer, r.err, r.worker, r.canceler = requestActive, true, false, nil, w, op
+	return true
 }
 
-// Untie ends a request that was tied, with success, unless it has been given a callback since.
-// It is small enough to inline.
+// Untie ends a request that was tied, with success, unless that needs Finish. It is small enough to inline.
 func Untie(r *Request) bool {
-	if r.OnDone != nil || r.OnReusable != nil {
+	if r.OnDone != nil || r.OnReusable != nil || r.shared != nil {
 		return false
 	}
 	r.state, r.marked = requestDone, false

@@ -13,9 +13,10 @@ import (
 // SharedRequest follows one operation of the Shared API. Its methods are safe
 // from any goroutine. The operation's buffers are the library's until it is done.
 type SharedRequest struct {
-	state atomic.Uint32
+	state uint64
 	err   error
 
+	private bool // only the holder of the Worker knows of it
 	shared  *Shared
 	call    Call
 	request Request
@@ -46,28 +47,64 @@ type Call interface {
 }
 
 var (
-	succeeded     SharedRequest
-	closedChannel = func() chan struct{} { c := make(chan struct{}); close(c); return c }()
+	succeeded, sent SharedRequest
+	closedChannel   = func() chan struct{} { c := make(chan struct{}); close(c); return c }()
 )
 
 // Succeeded returns the request for any operation that ended well within its
 // call. Its Wait and Done fence, so that stores to mapped memory need not.
 func Succeeded() *SharedRequest { return &succeeded }
 
+// Sent is Succeeded for a message, which needs no fence.
+func Sent() *SharedRequest { return &sent }
+
 // Start runs call, now or by way of the Worker's holder, and returns r.
 func (s *Shared) Start(r *SharedRequest, call Call) *SharedRequest {
-	r.shared, r.call, r.request.shared, r.request.marked = s, call, r, true
-	r.state.Store(sharedPending)
 	if s.TryLock() {
-		r.start()
+		s.StartLocked(r, call)
 		s.Unlock()
 		return r
 	}
-	if r.task.run == nil {
+	if r.prepare(s, call); r.task.run == nil {
 		r.task.run = r.start
 	}
 	s.handOver(&r.task)
 	return r
+}
+
+// StartLocked is Start for the Worker's holder.
+func (s *Shared) StartLocked(r *SharedRequest, call Call) {
+	r.prepare(s, call)
+	r.start()
+}
+
+// prepare needs no atomic store, since nobody else knows r yet.
+func (r *SharedRequest) prepare(s *Shared, call Call) {
+	r.shared, r.call, r.request.shared, r.request.marked, r.state = s, call, r, true, sharedPending
+}
+
+// Run is Start and then Wait. It keeps the Worker for a few microseconds, which spares a
+// short wait the locked instructions. Work that is handed over meanwhile still runs.
+func (s *Shared) Run(ctx context.Context, r *SharedRequest, call Call) error {
+	if !s.TryLock() {
+		return s.Start(r, call).wait(ctx)
+	}
+	r.private = true
+	s.StartLocked(r, call)
+	for polls := 0; polls < spin.Brief && !r.done(); polls++ {
+		s.poll()
+	}
+	r.private = false
+	if s.Unlock(); r.done() {
+		return r.err
+	}
+	return r.wait(ctx)
+}
+
+// Do is Run and then Release.
+func (s *Shared) Do(ctx context.Context, r *SharedRequest, call Call) error {
+	defer r.Release()
+	return s.Run(ctx, r, call)
 }
 
 // StartFunc is Start for a rare operation, which can afford to allocate.
@@ -87,18 +124,21 @@ func (r *SharedRequest) start() {
 }
 
 func (r *SharedRequest) finish(err error) {
-	r.err = err
-	if r.state.CompareAndSwap(sharedPending, sharedDone) {
+	if r.err = err; r.private {
+		r.state = sharedDone
 		return
 	}
-	if r.state.CompareAndSwap(sharedReleased, sharedDone) {
+	if atomic.CompareAndSwapUint64(&r.state, sharedPending, sharedDone) {
+		return
+	}
+	if atomic.CompareAndSwapUint64(&r.state, sharedReleased, sharedDone) {
 		r.release()
 		return
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.slept = true
-	r.state.Store(sharedDone)
+	atomic.StoreUint64(&r.state, sharedDone)
 	if r.sleeper {
 		r.unpark <- struct{}{}
 	}
@@ -107,11 +147,11 @@ func (r *SharedRequest) finish(err error) {
 	}
 }
 
-func (r *SharedRequest) done() bool { return r.state.Load() == sharedDone }
+func (r *SharedRequest) done() bool { return atomic.LoadUint64(&r.state) == sharedDone }
 
 // watch reports false if r is done, and otherwise has finish take mu, which the caller holds.
 func (r *SharedRequest) watch() bool {
-	if r.state.CompareAndSwap(sharedPending, sharedWatched) || !r.done() {
+	if atomic.CompareAndSwapUint64(&r.state, sharedPending, sharedWatched) || !r.done() {
 		r.shared.standby.TakeOver()
 		return true
 	}
@@ -161,7 +201,9 @@ func (r *SharedRequest) abort(cause error) {
 func (r *SharedRequest) Wait(ctx context.Context) error {
 	if r == &succeeded {
 		order.Fence()
-		return nil
+	}
+	if r.done() {
+		return r.err
 	}
 	return r.wait(ctx)
 }
@@ -224,7 +266,7 @@ func (r *SharedRequest) Release() {
 }
 
 func (r *SharedRequest) release() {
-	if !r.done() && (r.state.CompareAndSwap(sharedPending, sharedReleased) || !r.done()) {
+	if !r.done() && (atomic.CompareAndSwapUint64(&r.state, sharedPending, sharedReleased) || !r.done()) {
 		return
 	}
 	if r.slept {

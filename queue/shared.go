@@ -155,7 +155,7 @@ func (s *Sender) StartSend(data []byte) *events.SharedRequest {
 	if s.shared.TryLock() {
 		sent := s.sender.stream.Inject(data)
 		if s.shared.Unlock(); sent {
-			return events.Succeeded()
+			return events.Sent()
 		}
 	}
 	return s.start(data)

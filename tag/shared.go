@@ -3,9 +3,12 @@ package tag
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 
 	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/internal/fifo"
 	"github.com/doorbell/doorbell/internal/layout"
+	"github.com/doorbell/doorbell/internal/order"
 )
 
 // Context is one context of the Shared API. Its methods are those of [WorkerContext], safe
@@ -25,13 +28,14 @@ func (c *Context) Send(ctx context.Context, rank int, tag uint64, data []byte) e
 	if err := ctx.Err(); err != nil || c.tryInject(rank, tag, data) {
 		return err
 	}
-	return c.start(c.plain(doSend, rank, tag, data)).Await(ctx)
+	call := c.plain(doSend, rank, tag, data)
+	return c.shared.Do(ctx, &call.SharedRequest, call)
 }
 
 // StartSend starts a Send.
 func (c *Context) StartSend(rank int, tag uint64, data []byte) *events.SharedRequest {
 	if c.tryInject(rank, tag, data) {
-		return events.Succeeded()
+		return events.Sent()
 	}
 	return c.start(c.plain(doSend, rank, tag, data))
 }
@@ -75,9 +79,41 @@ func (c *Context) Recv(ctx context.Context, rank int, tag uint64, buf []byte) (S
 
 // StartRecv starts a Recv. The status may be nil.
 func (c *Context) StartRecv(rank int, tag uint64, buf []byte, status *Status) *events.SharedRequest {
-	call := c.plain(doRecv, rank, tag, buf)
-	call.status = status
-	return c.start(call)
+	if !c.shared.TryLock() {
+		call := c.plain(doRecv, rank, tag, buf)
+		call.status = status
+		return c.start(call)
+	}
+	call := c.inner.engine.lent.next()
+	call.context, call.match.From.Rank, call.match.Tag, call.buf, call.status = c.inner, rank, tag, buf, status
+	c.shared.StartLocked(&call.SharedRequest, call)
+	call.buf, call.status = nil, nil
+	c.shared.Unlock()
+	return &call.SharedRequest
+}
+
+// lentCalls is the calls of StartRecv, the oldest first, whether or not they have come back. Many
+// are out at once, for which a sync.Pool takes two locked instructions each. It belongs to the
+// Worker's holder.
+type lentCalls struct{ fifo.Queue[*call] }
+
+const maxLent = 4096
+
+func (l *lentCalls) next() (c *call) {
+	if l.Len() > 0 {
+		if c = l.Pop(); atomic.LoadUint64(&c.back) == 0 {
+			if l.Len() < maxLent {
+				l.Push(c)
+			}
+			c = nil
+		}
+	}
+	if c == nil {
+		c = &call{do: doRecv, lent: true}
+	}
+	c.back = 0
+	l.Push(c)
+	return c
 }
 
 // RecvMatch is Recv with all its choices.
@@ -150,7 +186,9 @@ type call struct {
 	events.SharedRequest
 	context *WorkerContext
 	do      int
-	match   Match // for doSend, the destination
+	lent    bool   // it is among the lentCalls
+	back    uint64 // and has come back
+	match   Match  // for doSend, the destination
 	buf     []byte
 	status  *Status
 	claimed *Claimed
@@ -200,7 +238,7 @@ func (c *Context) await(ctx context.Context, call *call) (Claimed, error) {
 		return Claimed{}, err
 	}
 	call.found, call.status, call.claimed = Claimed{}, &call.found.Status, &call.found
-	err := c.start(call).Wait(ctx)
+	err := c.shared.Run(ctx, &call.SharedRequest, call)
 	found := call.found
 	call.Release()
 	return found, err
@@ -225,6 +263,10 @@ func (c *call) Start(_ *events.Worker, r *events.Request) error {
 }
 
 func (c *call) Recycle() {
+	if c.lent {
+		order.StoreRelease(&c.back, 1)
+		return
+	}
 	if c.context, c.buf, c.status, c.claimed, c.found.message = nil, nil, nil, nil, nil; c.do >= doSendTo {
 		c.layout = layout.Layout{}
 	}

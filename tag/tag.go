@@ -80,6 +80,7 @@ type Engine struct {
 
 	receives *receive // the spent ones
 	messages fifo.Free[message]
+	lent     lentCalls
 }
 
 // NewEngine starts a Worker's tagged messages.

@@ -42,7 +42,7 @@ func (c *WorkerContext) Send(rank int, tag uint64, data []byte, r *events.Reques
 	c.worker.Enter()
 	// This is tryInject, written out to save its call.
 	if s := e.dialer.Known(c.at(rank)); s == nil || r == nil || !events.Instant(r) || !s.InjectWords(&e.words, e.encode(c.id, tag, 0), data) {
-		err = c.send(&Envelope{To: c.at(rank), Tag: tag}, &am.Parcel{Data: data}, r)
+		err = c.send(&Envelope{To: c.at(rank), Tag: tag}, data, nil, r)
 	}
 	c.worker.Leave()
 	return err
@@ -52,10 +52,10 @@ func (c *WorkerContext) Send(rank int, tag uint64, data []byte, r *events.Reques
 func (c *WorkerContext) SendTo(to Envelope, data layout.Layout, r *events.Request) error {
 	c.worker.Enter()
 	defer c.worker.Leave()
-	return c.send(&to, &am.Parcel{Layout: &data}, r)
+	return c.send(&to, nil, &data, r)
 }
 
-func (c *WorkerContext) send(to *Envelope, p *am.Parcel, r *events.Request) error {
+func (c *WorkerContext) send(to *Envelope, data []byte, l *layout.Layout, r *events.Request) error {
 	if r == nil {
 		return errNoRequest
 	}
@@ -63,8 +63,7 @@ func (c *WorkerContext) send(to *Envelope, p *am.Parcel, r *events.Request) erro
 	if err != nil {
 		return err
 	}
-	p.Header, p.Offer = c.engine.header(c.id, to), to.Sync
-	return s.Send(p, r)
+	return s.SendLayout(&am.Parcel{Header: c.engine.header(c.id, to), Data: data, Offer: to.Sync}, l, r)
 }
 
 // Inject sends a copy of data, and needs no request. It returns hal.ErrFull if the copies
@@ -90,11 +89,10 @@ func (c *WorkerContext) Inject(to Envelope, data []byte) error {
 func (c *WorkerContext) Recv(rank int, tag uint64, buf []byte, status *Status, r *events.Request) error {
 	// The usual receive has a source whose stream will fail it, and nothing to search. It makes no call.
 	e, rv := c.engine, c.engine.receives
-	if rv == nil || r == nil || !events.Instant(r) || !c.worker.Free() || !e.unexpected.empty() || e.dialer.Known(c.at(rank)) == nil {
+	if rv == nil || r == nil || !c.worker.Free() || !e.unexpected.empty() || e.dialer.Known(c.at(rank)) == nil || !events.Tie(c.worker, r, rv) {
 		return c.recv(&Match{From: c.at(rank), Tag: tag}, buf, status, r)
 	}
 	e.receives, e.serial = rv.spent, e.serial+1
-	events.Tie(c.worker, r, rv)
 	rv.kind, rv.tied, rv.buf, rv.status, rv.request = receivePlain, true, buf, status, r
 	rv.node.key, rv.mask, rv.node.serial = newKey(c.id, c.at(rank), tag), key{everything, everything}, e.serial
 	e.posted.fresh.push(&rv.node)
