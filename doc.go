@@ -27,7 +27,7 @@ type Endpoint = events.Endpoint
 var (
 	ErrInvalid   = hal.ErrInvalid     // an argument or a setting makes no sense
 	ErrRange     = hal.ErrRange       // no such rank, or past the end of a region
-	ErrAlign     = hal.ErrAlign       // an atomic's word is not aligned
+	ErrAlign     = hal.ErrAlign       // an atomic's word, or an accumulate's element, is not aligned
 	ErrTooLarge  = hal.ErrTooLarge    // a message or a region is over its limit
 	ErrAccess    = hal.ErrAccess      // the region is read-only
 	ErrKey       = hal.ErrKey         // the key is stale, damaged or of another job
@@ -42,6 +42,7 @@ var (
 	ErrTruncated = tag.ErrTruncated   // a tagged message was longer than its buffer
 	ErrDeclined  = am.ErrDeclined     // a handler named no buffer for a large message
 	ErrHandler   = am.ErrHandler      // a handler returned an error or panicked
+	ErrAbandoned = dma.ErrAbandoned   // the holder of a mutex was lost
 	ErrToken     = control.ErrToken   // the ranks' tokens differ
 )
 
@@ -52,6 +53,7 @@ const (
 
 	// DeviceAtomics is ReadWrite, with atomics done by the NIC and not by the
 	// owner's CPU, which is faster between hosts. Ranks on the owner's host then
-	// go through the NIC too, and must not use sync/atomic on those words.
+	// go through the NIC too, and must not use sync/atomic on those words. Such memory
+	// takes no accumulates.
 	DeviceAtomics = hal.DeviceAtomics
 )

@@ -125,13 +125,13 @@ func (j *Job) start(log *slog.Logger) error {
 		config.Devices = append(config.Devices, d.Device)
 	}
 	j.node = events.NewNode(config)
-	first, err := j.NewWorker()
+	first, err := j.newWorker()
 	if err != nil {
 		return errors.Join(err, j.node.Close())
 	}
 	j.shared, j.mux = events.Share(first.Worker), first.mux
 	j.tags, j.active = first.tags, am.Share(j.shared, first.messages)
-	j.world, j.memory = coll.Share(j.shared, first.world), dma.New(j.shared)
+	j.world, j.memory = coll.Share(j.shared, first.world), dma.New(j.shared, first.sync)
 	j.mesh.Start(j.node)
 	return nil
 }

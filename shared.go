@@ -21,6 +21,9 @@ func (j *Job) Tags(context uint32) *tag.Context { return tag.Share(j.shared, j.t
 // Messages returns the active messages of the Shared API.
 func (j *Job) Messages() *am.Shared { return j.active }
 
+// Sync returns the fences, notifications and mutexes of the Shared API.
+func (j *Job) Sync() *dma.Sync { return j.memory.Sync() }
+
 // Barrier returns once every rank has called it. It is collective: all ranks make
 // their collective calls in one order, and one that fails or is cancelled makes
 // all later ones fail with ErrBroken. It does not flush.

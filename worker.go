@@ -3,6 +3,7 @@ package doorbell
 import (
 	"github.com/doorbell/doorbell/am"
 	"github.com/doorbell/doorbell/coll"
+	"github.com/doorbell/doorbell/dma"
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/queue"
 	"github.com/doorbell/doorbell/tag"
@@ -16,17 +17,26 @@ type Worker struct {
 	messages *am.Handlers
 	tags     *tag.Engine
 	world    *coll.WorkerGroup
+	sync     *dma.WorkerSync
 }
 
 // NewWorker creates a Worker. A rank's Workers are numbered from 1 in order of
 // creation; number 0 serves the Shared API.
 func (j *Job) NewWorker() (*Worker, error) {
+	w, err := j.newWorker()
+	if err == nil {
+		j.memory.Add(w.sync)
+	}
+	return w, err
+}
+
+func (j *Job) newWorker() (*Worker, error) {
 	inner, err := j.node.NewWorker()
 	if err != nil {
 		return nil, err
 	}
 	mux := am.New(inner)
-	return &Worker{inner, mux, am.NewHandlers(mux, "handlers"), tag.NewEngine(mux), coll.NewEngine(mux).World()}, nil
+	return &Worker{inner, mux, am.NewHandlers(mux, "handlers"), tag.NewEngine(mux), coll.NewEngine(mux).World(), dma.NewWorkerSync(mux)}, nil
 }
 
 // World returns the group of the Workers of this number on all ranks.
@@ -37,6 +47,9 @@ func (w *Worker) Tags(context uint32) *tag.WorkerContext { return w.tags.Context
 
 // Messages returns this Worker's active messages.
 func (w *Worker) Messages() *am.Handlers { return w.messages }
+
+// Sync returns this Worker's fences, notifications and mutexes.
+func (w *Worker) Sync() *dma.WorkerSync { return w.sync }
 
 // Barrier ends r once the Worker of this number on every rank has called it.
 func (w *Worker) Barrier(r *events.Request) error { return w.world.Barrier(r) }

@@ -90,6 +90,22 @@ func (h *Handlers) Call(to events.Endpoint, id ID, header, data []byte, reply *[
 	return h.StartCall(to, id, header, data, reply, r)
 }
 
+// StartInject is Inject with no copy, for a layer that is already using the Worker. The request
+// is done when the message is on its way.
+func (h *Handlers) StartInject(to events.Endpoint, id ID, header, data []byte, r *events.Request) error {
+	s, err := h.stream(to, header)
+	if err != nil {
+		return err
+	}
+	return s.Send(&Parcel{Header: h.prefixed(id, 0, header), Data: data}, r)
+}
+
+// Watch has OnLost hear of an endpoint. It is for a layer that is already using the Worker.
+func (h *Handlers) Watch(at events.Endpoint) error {
+	_, err := h.requests.To(at)
+	return err
+}
+
 // StartCall is Call for a layer that is already using the Worker.
 func (h *Handlers) StartCall(to events.Endpoint, id ID, header, data []byte, reply *[]byte, r *events.Request) error {
 	if r == nil {
@@ -180,6 +196,9 @@ func (h *Handlers) lost(s *Stream) {
 		if c.stream == s {
 			c.finish(s.Err())
 		}
+	}
+	if h.OnLost != nil {
+		h.OnLost(s.Peer(), s.Err())
 	}
 }
 

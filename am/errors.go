@@ -20,7 +20,7 @@ var (
 )
 
 // travelling is the errors that errors.Is still finds on another rank.
-var travelling = []error{hal.ErrPeerLost, hal.ErrInvalid, hal.ErrFull, hal.ErrTooLarge, events.ErrNotFound, ErrDeclined, ErrHandler}
+var travelling = []error{hal.ErrPeerLost, hal.ErrInvalid, hal.ErrFull, hal.ErrTooLarge, hal.ErrClosed, events.ErrNotFound, ErrDeclined, ErrHandler}
 
 // maxErrorText keeps an error within one small message.
 const maxErrorText = 600

@@ -37,6 +37,10 @@ type Handlers struct {
 	free    fifo.Free[landing]
 	replies *Dialer
 
+	// OnLost, if set, runs as a handler does when the connection to an endpoint that
+	// has been sent to or watched fails, which is after its last message.
+	OnLost func(events.Endpoint, error)
+
 	origin
 }
 

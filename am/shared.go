@@ -111,11 +111,7 @@ func (c *sharedCall) Start(_ *events.Worker, r *events.Request) error {
 	if !c.local {
 		return h.Call(c.to, c.id, c.header, c.data, c.reply, r)
 	}
-	s, err := h.stream(c.to, c.header)
-	if err != nil {
-		return err
-	}
-	return s.Send(&Parcel{Header: h.prefixed(c.id, 0, c.header), Data: c.data}, r)
+	return h.StartInject(c.to, c.id, c.header, c.data, r)
 }
 
 func (c *sharedCall) Recycle() {

@@ -16,6 +16,7 @@ var goals = []goal{
 	{"put-rate/8", 3}, {"put-bw/1048576", 1.8}, {"get-lat/8", 3}, {"get-bw/1048576", 1.8}, {"fadd-lat/8", 3},
 	{"event-lat/8", 1}, {"queue-lat/8", 1.2}, {"queue-rate/8", 4}, {"am-rate/8", 3},
 	{"tag-lat/8", 1.15}, {"tag-lat/4096", 1.2}, {"tag-rate/8", 2.5}, {"tag-bw/65536", 2.5}, {"tag-bw/1048576", 2.5}, {"tag-deep/1024", 2},
+	{"acc-bw/65536", 1}, {"strided-bw/8", 3.5}, {"strided-bw/64", 3.5},
 	{"barrier", 1.8}, {"allreduce/8", 2}, {"allreduce/1048576", 1.6},
 }
 
@@ -80,6 +81,6 @@ func pickSuites(names string) (picked []suite, err error) {
 
 // crossesCores reports whether a case's time depends on the distance between the two cores.
 func (r *row) crossesCores() bool {
-	name := r.name
-	return !r.suite.networked() && !strings.HasPrefix(name, "put-") && !strings.HasPrefix(name, "get-") && !strings.HasPrefix(name, "fadd-")
+	oneSided := []string{"put-", "get-", "fadd-", "acc-", "strided", "vector-"}
+	return !r.suite.networked() && !slices.ContainsFunc(oneSided, func(kind string) bool { return strings.HasPrefix(r.name, kind) })
 }

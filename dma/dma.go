@@ -1,13 +1,14 @@
-// Package dma is one-sided access to other ranks' memory: put, get and atomics,
-// which complete while the target's program is busy or asleep.
+// Package dma is one-sided access to other ranks' memory: put, get, accumulate and
+// atomics, which complete while the target's program is busy or asleep.
 //
 // A [Window] has a part on every rank. A [Region] is one rank's own, and a peer
 // that is given its key imports it as a [Remote]. All three are safe from any
 // goroutine; On gives the non-blocking form for a Worker. Programs get them from
-// package doorbell.
+// package doorbell. A [Transfer] is a strided or vector put, get or accumulate, and a [View]
+// is a window of numbers.
 //
-// Puts and gets that are under way together have no order, and neither have the
-// bytes within one.
+// Operations that are under way together have no order, and neither have the bytes
+// within one. [Sync] has what puts them in order: fences, notifications and mutexes.
 package dma
 
 import (
@@ -27,6 +28,9 @@ type Memory struct {
 	worker *events.Worker // the one behind shared
 	node   *events.Node
 
+	sync  *Sync
+	syncs sync.Map // of *WorkerSync, by *events.Worker
+
 	mu      sync.Mutex
 	closed  bool
 	regions map[*Region]struct{}
@@ -36,14 +40,21 @@ type Memory struct {
 
 var errJobClosed = fmt.Errorf("job: %w", hal.ErrClosed)
 
-// New returns an empty Memory, whose blocking calls run on shared.
-func New(shared *events.Shared) *Memory {
-	defer shared.Unlock()
-	return &Memory{
-		shared: shared, worker: shared.Lock(), node: shared.Node(),
+// New returns an empty Memory, whose blocking calls run on shared. first is of the Worker behind that.
+func New(shared *events.Shared, first *WorkerSync) *Memory {
+	m := &Memory{
+		shared: shared, worker: first.worker, node: shared.Node(), sync: &Sync{shared: shared, inner: first},
 		regions: make(map[*Region]struct{}), windows: make(map[*Window]struct{}),
 	}
+	m.Add(first)
+	return m
 }
+
+// Add makes a Worker known, before it uses any window.
+func (m *Memory) Add(s *WorkerSync) { m.syncs.Store(s.worker, s) }
+
+// Sync returns the fences, notifications and mutexes of the Shared API.
+func (m *Memory) Sync() *Sync { return m.sync }
 
 // Exposed reports whether peers can reach any memory of this process.
 func (m *Memory) Exposed() bool {

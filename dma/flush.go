@@ -2,7 +2,6 @@ package dma
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
 
 	"github.com/doorbell/doorbell/events"
@@ -24,7 +23,7 @@ type mark struct {
 }
 
 type flush struct {
-	view    *WorkerWindow
+	sync    *WorkerSync
 	request *events.Request
 	marks   []mark
 	left    int
@@ -43,6 +42,7 @@ func (t *target) append(m *mark) {
 	m.place.Value, m.target, m.number = m, t, t.marks
 	if t.order.Push(&m.place); !t.place.Listed() {
 		t.view.busy.Push(&t.place)
+		t.view.sync.busy.Push(&t.fenced)
 	}
 }
 
@@ -80,14 +80,20 @@ func (t *target) pass() {
 	}
 	if t.order.Front() == nil && t.failure.err == nil {
 		t.place.Remove()
+		t.fenced.Remove()
 	}
 }
 
 // settled notes that a Flush of the Shared API has one thing less to look at.
 func (v *WorkerWindow) settled() {
 	if v == v.window.shared {
-		v.window.unsettled.Add(-1)
+		v.window.unsettle(-1)
 	}
+}
+
+func (w *Window) unsettle(n int64) {
+	w.unsettled.Add(n)
+	w.memory.sync.unsettled.Add(n)
 }
 
 // refused keeps the error of a Start call that never began, for the next Flush.
@@ -106,7 +112,7 @@ func (v *WorkerWindow) refused(rank int, err error) {
 
 func (v *WorkerWindow) flush(rank int, r *events.Request) error {
 	if r == nil {
-		return fmt.Errorf("%w: a flush needs a request", hal.ErrInvalid)
+		return errNoRequest
 	}
 	order.Fence() // for what went through mapped memory
 	if v.busy.Front() == nil && v.stray == nil && v.instant(r) {
@@ -114,14 +120,11 @@ func (v *WorkerWindow) flush(rank int, r *events.Request) error {
 	}
 	v.worker.Enter()
 	defer v.worker.Leave()
-	f := v.flushes.Get()
-	if f == nil {
-		f = &flush{view: v}
-	}
-	if err := events.Begin(v.worker, r, f); err != nil {
+	f, err := v.sync.newFlush(r)
+	if err != nil {
 		return err
 	}
-	if f.request, f.err, f.marks = r, v.stray, f.marks[:0]; v.stray != nil {
+	if f.err = v.stray; v.stray != nil {
 		v.stray = nil
 		v.settled()
 	}
@@ -132,6 +135,24 @@ func (v *WorkerWindow) flush(rank int, r *events.Request) error {
 	} else if t := v.target(rank); t.place.Listed() {
 		f.marks = append(f.marks, mark{flush: f, target: t})
 	}
+	f.start()
+	return nil
+}
+
+func (s *WorkerSync) newFlush(r *events.Request) (*flush, error) {
+	f := s.flushes.Get()
+	if f == nil {
+		f = &flush{sync: s}
+	}
+	if err := events.Begin(s.worker, r, f); err != nil {
+		return nil, err
+	}
+	f.request, f.marks = r, f.marks[:0]
+	return f, nil
+}
+
+// start puts the marks in the orders of their targets.
+func (f *flush) start() {
 	f.left = len(f.marks) + 1
 	for i := range f.marks {
 		m := &f.marks[i]
@@ -140,7 +161,6 @@ func (v *WorkerWindow) flush(rank int, r *events.Request) error {
 		m.target.pass()
 	}
 	f.passed()
-	return nil
 }
 
 func (f *flush) passed() {
@@ -152,7 +172,7 @@ func (f *flush) passed() {
 func (f *flush) finish(err error) {
 	r := f.request
 	f.request, f.err = nil, nil
-	f.view.flushes.Put(f)
+	f.sync.flushes.Put(f)
 	events.Finish(r, err)
 }
 

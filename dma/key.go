@@ -26,11 +26,11 @@ type deviceHeader struct {
 }
 
 // encodeKey takes the region's handles on the node's devices, from that one on.
-func (m *Memory) encodeKey(from int, handles []*hal.Region) []byte {
+func (m *Memory) encodeKey(size, from int, handles []*hal.Region) []byte {
 	first := handles[0]
 	// The headers are of fixed size, so Append cannot fail.
 	key, _ := binary.Append(nil, binary.LittleEndian,
-		keyHeader{keyVersion, first.Access, uint32(m.node.Rank), m.node.Job, uint64(len(first.Bytes))})
+		keyHeader{keyVersion, first.Access, uint32(m.node.Rank), m.node.Job, uint64(size)})
 	for i, r := range handles {
 		key, _ = binary.Append(key, binary.LittleEndian, deviceHeader{m.node.Wire(from + i), uint16(len(r.Key))})
 		key = append(key, r.Key...)

@@ -3,6 +3,7 @@ package dma
 import (
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
@@ -13,16 +14,16 @@ import (
 // MaxPending bounds the operations that one Worker has under way on one window.
 const MaxPending = 1 << 18
 
-// access is the arguments of a put, a get or an atomic.
+// access is the arguments of a put, a get or an atomic, or the rank of a transfer.
 type access struct {
-	op               hal.Op
-	rank, offset     int
-	data             []byte
-	raise            bool
-	event            events.EventID
-	operand, compare uint64
-	old              *uint64
-	flushed          bool // a Flush waits for it and reports its error
+	op           hal.Op // OpFetchAdd stands for every atomic
+	rank, offset int
+	data         []byte
+	raise        bool
+	event        events.EventID
+	atomic       Atomic
+	old          *uint64
+	flushed      bool // a Flush waits for it and reports its error
 }
 
 // target is what one Worker has under way on one part.
@@ -40,7 +41,8 @@ type target struct {
 	order   fifo.List[*mark] // flushed operations and flushes, the oldest first
 	marks   uint64
 	failure failure
-	place   fifo.Elem[*target]
+	place   fifo.Elem[*target] // among the view's busy ones
+	fenced  fifo.Elem[*target] // and among its Worker's
 }
 
 // operation is an access that could not end within its call.
@@ -51,6 +53,12 @@ type operation struct {
 	request   *events.Request
 	mark      mark
 	importing fifo.Elem[*operation]
+
+	mover     *mover // set for a transfer
+	asked     [atomicRequestSize]byte
+	answer    [atomicReplySize]byte
+	pause     *time.Timer // set while it waits for a lock of the guard
+	cancelled bool
 }
 
 func (v *WorkerWindow) target(rank int) *target {
@@ -59,7 +67,7 @@ func (v *WorkerWindow) target(rank int) *target {
 	}
 	if v.targets[rank] == nil {
 		t := &target{view: v, part: &v.parts[rank]}
-		t.place.Value, v.targets[rank] = t, t
+		t.place.Value, t.fenced.Value, v.targets[rank] = t, t, t
 	}
 	return v.targets[rank]
 }
@@ -70,9 +78,19 @@ func (v *WorkerWindow) start(a *access, r *events.Request) error {
 	if err != nil {
 		return err
 	}
-	if err := p.check(a.op, a.offset, len(a.data)); err != nil {
+	if a.op != hal.OpFetchAdd {
+		err = p.check(a.op, a.offset, len(a.data))
+	} else if err = a.atomic.check(a.offset, p.size, p.access); err != nil {
+		err = p.blame(err)
+	}
+	if err != nil {
 		return err
 	}
+	return v.begin(a, nil, r)
+}
+
+// begin starts an access that has been checked.
+func (v *WorkerWindow) begin(a *access, m *mover, r *events.Request) error {
 	v.worker.Enter()
 	defer v.worker.Leave()
 	if v.pending >= MaxPending {
@@ -84,10 +102,10 @@ func (v *WorkerWindow) start(a *access, r *events.Request) error {
 	}
 	v.pending++
 	t := v.target(a.rank)
-	if op.access, op.target, op.request = *a, t, r; a.flushed {
+	if op.access, op.target, op.request, op.mover = *a, t, r, m; a.flushed {
 		t.append(&op.mark)
 	}
-	if remote := p.remote.Load(); remote != nil {
+	if remote := t.part.remote.Load(); remote != nil {
 		op.launch(remote, r == nil)
 	} else {
 		t.importing.Push(&op.importing)
@@ -103,6 +121,20 @@ func (v *WorkerWindow) newOperation() *operation {
 		op.Owner, op.importing.Value, op.mark.op = op, op, op
 	}
 	return op
+}
+
+// connect has t.link lead to that Worker of the part's rank. Any port serves any
+// region, so without an event the first Worker's will do.
+func (t *target) connect(worker int) error {
+	if t.link != nil && t.link.Err() == nil && t.worker == worker {
+		return nil
+	}
+	t.prompt()
+	link, err := t.view.worker.LinkBy(events.Endpoint{Rank: t.part.rank, Worker: worker}, t.part.device)
+	if err == nil {
+		t.link, t.worker = link, worker
+	}
+	return err
 }
 
 // prompt has the lazy puts complete.
@@ -135,7 +167,7 @@ func (t *target) loaded(err error) {
 	}
 	for e := t.importing.Front(); e != nil; e = t.importing.Front() {
 		if e.Remove(); err != nil {
-			e.Value.Complete(0, err)
+			e.Value.finish(0, err)
 		} else {
 			e.Value.launch(remote, false) // a flush may be waiting already
 		}
@@ -144,11 +176,15 @@ func (t *target) loaded(err error) {
 
 // launch sends op on its way. Nobody waits for a lazy one before the next flush.
 func (op *operation) launch(remote *hal.Remote, lazy bool) {
-	d, t := &op.Desc[0], op.target
-	*d = hal.Descriptor{
-		Op: op.op, Flags: hal.SignalRemote, Imm: uint32(op.event), Data: op.data,
-		Remote: remote, Offset: uint64(op.offset), Operand: op.operand, Compare: op.compare,
+	if op.mover != nil {
+		op.mover.launch(op, remote)
+		return
+	} else if op.op == hal.OpFetchAdd {
+		op.launchAtomic(remote)
+		return
 	}
+	d, t := &op.Desc[0], op.target
+	*d = hal.Descriptor{Op: op.op, Flags: hal.SignalRemote, Imm: uint32(op.event), Data: op.data, Remote: remote, Offset: uint64(op.offset)}
 	if op.op == hal.OpPut && op.request != nil && t.view != t.view.window.shared {
 		d.Flags |= hal.SignalLocal
 	}
@@ -158,7 +194,7 @@ func (op *operation) launch(remote *hal.Remote, lazy bool) {
 			err = t.part.blame(err)
 		}
 		if err != nil || !op.raise {
-			op.Complete(value, err)
+			op.finish(value, err)
 			return
 		}
 		events.Release(op.request)
@@ -167,15 +203,9 @@ func (op *operation) launch(remote *hal.Remote, lazy bool) {
 	if op.raise {
 		d.Flags |= hal.RaiseEvent
 	}
-	// Any port serves any region, so without an event the first Worker's will do.
-	if t.link == nil || t.link.Err() != nil || t.worker != op.event.Worker() {
-		t.prompt()
-		link, err := t.view.worker.LinkBy(events.Endpoint{Rank: t.part.rank, Worker: op.event.Worker()}, t.part.device)
-		if err != nil {
-			op.Complete(0, err)
-			return
-		}
-		t.link, t.worker = link, op.event.Worker()
+	if err := t.connect(op.event.Worker()); err != nil {
+		op.finish(0, err)
+		return
 	}
 	if op.op == hal.OpPut && d.Flags&hal.Signals != 0 && lazy {
 		d.Flags, t.lazy = d.Flags|hal.Lazy, true
@@ -188,12 +218,23 @@ func (op *operation) Reusable() { events.Release(op.request) }
 
 // Complete implements events.Completer.
 func (op *operation) Complete(value uint64, err error) {
+	if op.op == hal.OpFetchAdd && err == nil {
+		op.atomicAnswered(value)
+	} else {
+		op.finish(value, err)
+	}
+}
+
+func (op *operation) finish(value uint64, err error) {
 	t, r := op.target, op.request
 	if op.old != nil && err == nil {
 		*op.old = value
 	}
 	flushed := op.flushed
-	op.access, op.Desc[0], op.request = access{}, hal.Descriptor{}, nil
+	if op.mover != nil {
+		op.mover.recycle(t.view)
+	}
+	op.access, op.Desc[0], op.request, op.mover, op.cancelled = access{}, hal.Descriptor{}, nil, nil, false
 	t.view.pending--
 	t.view.ops.Put(op)
 	if flushed && errors.Is(err, hal.ErrCanceled) && !t.view.window.closed.Load() {
@@ -206,10 +247,47 @@ func (op *operation) Complete(value uint64, err error) {
 
 // Cancel implements events.Canceler.
 func (op *operation) Cancel() {
-	if op.importing.Listed() {
+	switch op.cancelled = true; {
+	case op.importing.Listed():
 		op.importing.Remove()
-		op.Complete(0, hal.ErrCanceled)
-	} else {
+		op.finish(0, hal.ErrCanceled)
+	case op.mover != nil:
+		op.mover.fail(hal.ErrCanceled)
+	case op.pause != nil:
+		op.endPause()
+		op.finish(0, hal.ErrCanceled)
+	default:
 		op.Op.Cancel()
+	}
+}
+
+// retryAfter is about the time for which a holder that has lost its core may be gone.
+const retryAfter = 50 * time.Microsecond
+
+// waitFor has retry run in a moment, unless the holder of a lock will never give it back.
+func (op *operation) waitFor(holder uint64, retry func()) error {
+	worker := op.target.view.worker
+	if err := holderLost(worker.Node(), holder); err != nil {
+		return op.target.part.blame(err)
+	} else if op.pause != nil {
+		return nil
+	}
+	var pause *time.Timer
+	pause = time.AfterFunc(retryAfter, func() {
+		worker.Schedule(func() {
+			if op.pause == pause {
+				op.pause = nil
+				retry()
+			}
+		})
+	})
+	op.pause = pause
+	return nil
+}
+
+func (op *operation) endPause() {
+	if op.pause != nil {
+		op.pause.Stop()
+		op.pause = nil
 	}
 }

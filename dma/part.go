@@ -14,7 +14,7 @@ import (
 // that is never reached costs only its key.
 type part struct {
 	// These are set while loads, and stores, can reach the region.
-	readable, writable atomic.Pointer[hal.Mapping]
+	readable, writable atomic.Pointer[mapping]
 
 	rank, size int
 	access     hal.Access
@@ -23,11 +23,22 @@ type part struct {
 
 	remote atomic.Pointer[hal.Remote] // set while it is imported and has not failed
 
+	// locking is held for reading while this process may hold a lock of the guard,
+	// which it could not give back once the import is closed.
+	locking sync.RWMutex
+
 	mu      sync.Mutex
 	held    *hal.Remote // outlives a failure, so that plain slices keep their bytes
 	err     error       // lasting
 	waiters []func(error)
 	stop    func() // ends the import, or the watch on its owner
+}
+
+// mapping is a part as plain memory, without the guard that follows it there.
+type mapping struct {
+	hal.Mapping
+	guard *guard
+	whole *hal.Mapping // keeps the memory addressable
 }
 
 // check returns the error, if any, of an operation on p.
@@ -69,7 +80,7 @@ func (p *part) load(m *Memory, done func(error)) {
 
 func (p *part) fetch(ctx context.Context, m *Memory) (*hal.Remote, error) {
 	remote, err := m.node.Devices[p.device].Import(ctx, p.key)
-	if err == nil && (remote.Size != uint64(p.size) || remote.Access != p.access) {
+	if err == nil && (remote.Size != uint64(p.size) && remote.Size != uint64(withGuard(p.size, p.access)) || remote.Access != p.access) {
 		remote.Close()
 		return nil, p.blame(fmt.Errorf("%w: it does not fit its region", hal.ErrKey))
 	}
@@ -110,9 +121,11 @@ func (p *part) loaded(m *Memory, remote *hal.Remote, err error) {
 }
 
 func (p *part) publish(remote *hal.Remote) {
-	var readable, writable *hal.Mapping
-	if remote != nil {
-		if readable = remote.Mapping; p.access != hal.ReadOnly {
+	var readable, writable *mapping
+	if remote != nil && remote.Mapping != nil {
+		m := remote.Mapping
+		readable = &mapping{Mapping: *m, guard: guardOf(m.Bytes, p.size), whole: m}
+		if readable.Bytes = m.Bytes[:p.size:p.size]; readable.guard != nil {
 			writable = readable
 		}
 	}
@@ -148,6 +161,8 @@ func (p *part) fail(err error) {
 }
 
 func (p *part) close(err error) {
+	p.locking.Lock()
+	defer p.locking.Unlock()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.err = err

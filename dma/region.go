@@ -18,21 +18,25 @@ type Region struct {
 	devices   []hal.Device // that serve it, from the one with the index first
 	first     int
 	handles   []*hal.Region // by device; all but the first come with the first Key
+	service   *service
 	withdrawn bool
 	closed    bool
 }
 
 // Alloc returns a region of zeroed memory, of the kind that moves fastest.
 func (m *Memory) Alloc(size int, access hal.Access) (*Region, error) {
-	return m.adopt(access, func(d hal.Device) (*hal.Region, error) { return d.Alloc(size, access) })
+	if err := hal.CheckRegion(size, access); err != nil {
+		return nil, err
+	}
+	return m.adopt(size, access, func(d hal.Device) (*hal.Region, error) { return d.Alloc(withGuard(size, access), access) })
 }
 
 // Register makes a region of the caller's memory, which may be any slice.
 func (m *Memory) Register(buf []byte, access hal.Access) (*Region, error) {
-	return m.adopt(access, func(d hal.Device) (*hal.Region, error) { return d.Register(buf, access) })
+	return m.adopt(len(buf), access, func(d hal.Device) (*hal.Region, error) { return d.Register(buf, access) })
 }
 
-func (m *Memory) adopt(access hal.Access, create func(hal.Device) (*hal.Region, error)) (*Region, error) {
+func (m *Memory) adopt(size int, access hal.Access, create func(hal.Device) (*hal.Region, error)) (*Region, error) {
 	r := &Region{memory: m, devices: m.node.Devices}
 	// If a NIC's atomics are not coherent with the CPU's, ranks on this host must use that NIC too.
 	nic := slices.IndexFunc(r.devices, func(d hal.Device) bool {
@@ -45,7 +49,10 @@ func (m *Memory) adopt(access hal.Access, create func(hal.Device) (*hal.Region, 
 	if err != nil {
 		return nil, err
 	}
-	r.bytes, r.handles = first.Bytes, []*hal.Region{first}
+	r.bytes, r.handles = first.Bytes[:size:size], []*hal.Region{first}
+	r.service = &service{bytes: r.bytes, access: access, holder: holderOf(m.node.Rank)}
+	r.service.guard.Store(guardOf(first.Bytes, size))
+	first.Attach(r.service)
 	if err := m.locked(func() { m.regions[r] = struct{}{} }); err != nil {
 		_ = r.Close() // the device may have closed too
 		return nil, err
@@ -69,13 +76,14 @@ func (r *Region) Key() ([]byte, error) {
 		return nil, fmt.Errorf("region: %w", hal.ErrClosed)
 	}
 	for _, d := range r.devices[len(r.handles):] {
-		h, err := d.Register(r.bytes, r.handles[0].Access)
+		h, err := d.Register(r.handles[0].Bytes, r.handles[0].Access)
 		if err != nil {
 			return nil, err
 		}
+		h.Attach(r.service)
 		r.handles = append(r.handles, h)
 	}
-	return r.memory.encodeKey(r.first, r.handles), nil
+	return r.memory.encodeKey(len(r.bytes), r.first, r.handles), nil
 }
 
 func (r *Region) exposed() bool {
@@ -122,7 +130,7 @@ func (r *Region) Close() error {
 	} else {
 		err = r.deregister(0)
 	}
-	r.closed, r.withdrawn, r.bytes, r.handles = true, true, nil, nil
+	r.closed, r.withdrawn, r.bytes, r.handles, r.service = true, true, nil, nil, nil
 	_ = r.memory.locked(func() { delete(r.memory.regions, r) })
 	return err
 }

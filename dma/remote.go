@@ -72,6 +72,22 @@ func (r *Remote) CompareSwap(ctx context.Context, offset int, expected, value ui
 	return r.w.CompareSwap(ctx, r.at, offset, expected, value)
 }
 
+// Atomic is Window.Atomic.
+func (r *Remote) Atomic(ctx context.Context, offset int, a Atomic) (uint64, error) {
+	return r.w.Atomic(ctx, r.at, offset, a)
+}
+
+// Do is Window.Do.
+func (r *Remote) Do(ctx context.Context, t *Transfer) error { return r.w.Do(ctx, r.at, t) }
+
+// Start is Window.Start.
+func (r *Remote) Start(t *Transfer) *events.SharedRequest { return r.w.Start(r.at, t) }
+
+// StartAtomic is Window.StartAtomic.
+func (r *Remote) StartAtomic(offset int, a Atomic, old *uint64) *events.SharedRequest {
+	return r.w.StartAtomic(r.at, offset, a, old)
+}
+
 // StartPut is Window.StartPut.
 func (r *Remote) StartPut(offset int, data []byte) *events.SharedRequest {
 	return r.w.StartPut(r.at, offset, data)
@@ -146,6 +162,14 @@ func (r WorkerRemote) FetchAdd(offset int, delta uint64, old *uint64, req *event
 func (r WorkerRemote) CompareSwap(offset int, expected, value uint64, old *uint64, req *events.Request) error {
 	return r.v.CompareSwap(r.at, offset, expected, value, old, req)
 }
+
+// Atomic is WorkerWindow.Atomic.
+func (r WorkerRemote) Atomic(offset int, a Atomic, old *uint64, req *events.Request) error {
+	return r.v.Atomic(r.at, offset, a, old, req)
+}
+
+// Start is WorkerWindow.Start.
+func (r WorkerRemote) Start(t *Transfer, req *events.Request) error { return r.v.Start(r.at, t, req) }
 
 // Flush is WorkerWindow.Flush.
 func (r WorkerRemote) Flush(req *events.Request) error { return r.v.Flush(r.at, req) }

@@ -18,7 +18,7 @@ func (w *Window) Put(ctx context.Context, rank, offset int, data []byte) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	if m := writable(w.parts, rank, offset, len(data)); m != nil && mapped.Put(m, offset, data) {
+	if m := writable(w.parts, rank, offset, len(data)); m != nil && mapped.Put(&m.Mapping, offset, data) {
 		order.Fence()
 		return nil
 	}
@@ -41,7 +41,7 @@ func (w *Window) PutEvent(ctx context.Context, rank, offset int, data []byte, ev
 // tryPutEvent returns the data that is still to be stored, if it did not get as far as the event.
 func (w *Window) tryPutEvent(rank, offset int, data []byte, event events.EventID) (rest []byte, raised bool) {
 	m := writable(w.parts, rank, offset, len(data))
-	stored := m != nil && (len(data) == 8 && mapped.PutWord(m, offset, (*[8]byte)(data)) || mapped.Put(m, offset, data))
+	stored := m != nil && (len(data) == 8 && mapped.PutWord(&m.Mapping, offset, (*[8]byte)(data)) || mapped.Put(&m.Mapping, offset, data))
 	if !stored {
 		return data, false
 	}
@@ -58,7 +58,7 @@ func (w *Window) Get(ctx context.Context, rank, offset int, buf []byte) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	if m := readable(w.parts, rank, offset, len(buf)); m != nil && mapped.Get(m, offset, buf) {
+	if m := readable(w.parts, rank, offset, len(buf)); m != nil && mapped.Get(&m.Mapping, offset, buf) {
 		return nil
 	}
 	return w.do(ctx, access{op: hal.OpGet, rank: rank, offset: offset, data: buf})
@@ -66,25 +66,38 @@ func (w *Window) Get(ctx context.Context, rank, offset int, buf []byte) error {
 
 // FetchAdd adds delta to the 64-bit word at offset, a multiple of 8, and returns its former value.
 func (w *Window) FetchAdd(ctx context.Context, rank, offset int, delta uint64) (uint64, error) {
-	return w.atomic(ctx, hal.OpFetchAdd, rank, offset, delta, 0)
+	return w.Atomic(ctx, rank, offset, Atomic{Op: AtomicAdd, Operand: delta})
 }
 
 // CompareSwap stores value in the 64-bit word at offset, a multiple of 8, if that
 // equals expected. It returns the word's former value.
 func (w *Window) CompareSwap(ctx context.Context, rank, offset int, expected, value uint64) (uint64, error) {
-	return w.atomic(ctx, hal.OpCompareSwap, rank, offset, value, expected)
+	return w.Atomic(ctx, rank, offset, Atomic{Op: AtomicCompareSwap, Operand: value, Compare: expected})
 }
 
-func (w *Window) atomic(ctx context.Context, op hal.Op, rank, offset int, operand, compare uint64) (uint64, error) {
+// Do runs a transfer on a rank's part. A put or an accumulate returns when that rank can see it.
+func (w *Window) Do(ctx context.Context, rank int, t *Transfer) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	done, whole := t.try(w, rank)
+	if whole {
+		order.Fence()
+		return nil
+	}
+	c := w.transferCall(rank, t, done)
+	return w.memory.shared.Start(&c.SharedRequest, c).Await(ctx)
+}
+
+// Atomic does a on the word at offset, and returns its former value.
+func (w *Window) Atomic(ctx context.Context, rank, offset int, a Atomic) (uint64, error) {
 	if err := ctx.Err(); err != nil {
 		return 0, err
 	}
-	if m := writable(w.parts, rank, offset, 8); m != nil && offset%8 == 0 {
-		if old, ok := mapped.Atomic(m, op, offset, operand, compare); ok {
-			return old, nil
-		}
+	if old, done := a.try(w.parts, rank, offset); done {
+		return old, nil
 	}
-	c := w.newCall(access{op: op, rank: rank, offset: offset, operand: operand, compare: compare})
+	c := w.newCall(access{op: hal.OpFetchAdd, rank: rank, offset: offset, atomic: a})
 	c.access.old = &c.old
 	defer w.memory.shared.Start(&c.SharedRequest, c).Release()
 	err := c.Wait(ctx)
@@ -95,7 +108,7 @@ func (w *Window) atomic(ctx context.Context, op hal.Op, rank, offset int, operan
 // Flush has succeeded. Any error is the request's, and the next Flush's too.
 func (w *Window) StartPut(rank, offset int, data []byte) *events.SharedRequest {
 	if len(data) == 8 {
-		if m := writable(w.parts, rank, offset, 8); m != nil && mapped.PutWord(m, offset, (*[8]byte)(data)) {
+		if m := writable(w.parts, rank, offset, 8); m != nil && mapped.PutWord(&m.Mapping, offset, (*[8]byte)(data)) {
 			return events.Succeeded()
 		}
 	}
@@ -103,7 +116,7 @@ func (w *Window) StartPut(rank, offset int, data []byte) *events.SharedRequest {
 }
 
 func (w *Window) startPut(rank, offset int, data []byte) *events.SharedRequest {
-	if m := writable(w.parts, rank, offset, len(data)); m != nil && mapped.Put(m, offset, data) {
+	if m := writable(w.parts, rank, offset, len(data)); m != nil && mapped.Put(&m.Mapping, offset, data) {
 		return events.Succeeded()
 	}
 	return w.start(access{op: hal.OpPut, rank: rank, offset: offset, data: data})
@@ -120,7 +133,7 @@ func (w *Window) StartPutEvent(rank, offset int, data []byte, event events.Event
 
 // StartGet starts a Get, as StartPut does a Put.
 func (w *Window) StartGet(rank, offset int, buf []byte) *events.SharedRequest {
-	if m := readable(w.parts, rank, offset, len(buf)); m != nil && mapped.Get(m, offset, buf) {
+	if m := readable(w.parts, rank, offset, len(buf)); m != nil && mapped.Get(&m.Mapping, offset, buf) {
 		return events.Succeeded()
 	}
 	return w.start(access{op: hal.OpGet, rank: rank, offset: offset, data: buf})
@@ -128,12 +141,41 @@ func (w *Window) StartGet(rank, offset int, buf []byte) *events.SharedRequest {
 
 // StartFetchAdd starts a FetchAdd, whose result goes to *old unless that is nil.
 func (w *Window) StartFetchAdd(rank, offset int, delta uint64, old *uint64) *events.SharedRequest {
-	return w.start(access{op: hal.OpFetchAdd, rank: rank, offset: offset, operand: delta, old: old})
+	return w.StartAtomic(rank, offset, Atomic{Op: AtomicAdd, Operand: delta}, old)
 }
 
 // StartCompareSwap starts a CompareSwap, whose result goes to *old unless that is nil.
 func (w *Window) StartCompareSwap(rank, offset int, expected, value uint64, old *uint64) *events.SharedRequest {
-	return w.start(access{op: hal.OpCompareSwap, rank: rank, offset: offset, operand: value, compare: expected, old: old})
+	return w.StartAtomic(rank, offset, Atomic{Op: AtomicCompareSwap, Operand: value, Compare: expected}, old)
+}
+
+// StartAtomic starts an Atomic, whose result goes to *old unless that is nil.
+func (w *Window) StartAtomic(rank, offset int, a Atomic, old *uint64) *events.SharedRequest {
+	value, done := a.try(w.parts, rank, offset)
+	if !done {
+		return w.start(access{op: hal.OpFetchAdd, rank: rank, offset: offset, atomic: a, old: old})
+	} else if old != nil {
+		*old = value
+	}
+	return events.Succeeded()
+}
+
+// Start starts a transfer, as StartPut does a Put. It does not keep t, only the memory that t names.
+func (w *Window) Start(rank int, t *Transfer) *events.SharedRequest {
+	done, whole := t.try(w, rank)
+	if whole {
+		return events.Succeeded()
+	}
+	return w.launch(w.transferCall(rank, t, done))
+}
+
+func (w *Window) transferCall(rank int, t *Transfer, done int) *call {
+	c := w.newCall(access{rank: rank})
+	if c.transfer == nil {
+		c.transfer = new(Transfer)
+	}
+	*c.transfer, c.transfers, c.done = *t, true, done
+	return c
 }
 
 // Flush waits for the Start calls to that rank that came before it, and returns
@@ -177,10 +219,12 @@ func (w *Window) do(ctx context.Context, a access) error {
 	return w.memory.shared.Start(&c.SharedRequest, c).Await(ctx)
 }
 
-func (w *Window) start(a access) *events.SharedRequest {
-	w.unsettled.Add(1)
-	a.flushed = true
-	c := w.newCall(a)
+func (w *Window) start(a access) *events.SharedRequest { return w.launch(w.newCall(a)) }
+
+// launch starts a call that a Flush waits for.
+func (w *Window) launch(c *call) *events.SharedRequest {
+	w.unsettle(1)
+	c.access.flushed = true
 	return w.memory.shared.Start(&c.SharedRequest, c)
 }
 
@@ -191,6 +235,10 @@ type call struct {
 	access access
 	flush  bool
 	old    uint64
+
+	transfer  *Transfer
+	transfers bool
+	done      int // the bytes of that which need no more doing
 }
 
 var calls = sync.Pool{New: func() any { return new(call) }}
@@ -205,7 +253,12 @@ func (c *call) Start(_ *events.Worker, r *events.Request) error {
 	if c.flush {
 		return c.view.flush(c.access.rank, r)
 	}
-	err := c.view.start(&c.access, r)
+	var err error
+	if c.transfers {
+		err = c.view.startTransfer(&c.access, c.transfer, c.done, r)
+	} else {
+		err = c.view.start(&c.access, r)
+	}
 	if err != nil && c.access.flushed {
 		c.view.refused(c.access.rank, err)
 	}
@@ -213,6 +266,9 @@ func (c *call) Start(_ *events.Worker, r *events.Request) error {
 }
 
 func (c *call) Recycle() {
+	if c.transfers {
+		*c.transfer, c.transfers = Transfer{}, false
+	}
 	c.view, c.access, c.flush, c.old = nil, access{}, false, 0
 	calls.Put(c)
 }

@@ -114,7 +114,7 @@ func (w *Window) Slice(ctx context.Context, rank int) ([]byte, error) {
 	case !remote.Mapping.Live():
 		return nil, p.blame(remote.Mapping.Err())
 	}
-	return remote.Mapping.Bytes, nil
+	return remote.Mapping.Bytes[:p.size:p.size], nil
 }
 
 func (w *Window) part(rank int) (*part, error) {
@@ -169,7 +169,11 @@ func (w *Window) On(owner Owner) *WorkerWindow {
 	worker := owner.Core()
 	v, ok := w.views.Load(worker)
 	if !ok {
-		v, _ = w.views.LoadOrStore(worker, &WorkerWindow{parts: w.parts, window: w, worker: worker})
+		s, known := w.memory.syncs.Load(worker)
+		if !known {
+			panic("doorbell: the Worker is of another job than the window")
+		}
+		v, _ = w.views.LoadOrStore(worker, &WorkerWindow{parts: w.parts, window: w, worker: worker, sync: s.(*WorkerSync)})
 	}
 	return v.(*WorkerWindow)
 }

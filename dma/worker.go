@@ -16,17 +16,17 @@ type WorkerWindow struct {
 	parts  []part
 	worker *events.Worker
 	window *Window
+	sync   *WorkerSync
 
 	targets []*target          // by rank, from the first operation that needs one
 	busy    fifo.List[*target] // those with something for a Flush to wait for or report
 	pending int
 	stray   error // of a Start call to no rank
 	ops     fifo.Free[operation]
-	flushes fifo.Free[flush]
 }
 
 // writable returns the mapping through which n bytes at offset can be stored, or nil.
-func writable(parts []part, rank, offset, n int) *hal.Mapping {
+func writable(parts []part, rank, offset, n int) *mapping {
 	if uint(rank) < uint(len(parts)) {
 		return holding(parts[rank].writable.Load(), offset, n)
 	}
@@ -34,14 +34,14 @@ func writable(parts []part, rank, offset, n int) *hal.Mapping {
 }
 
 // readable is writable for loads.
-func readable(parts []part, rank, offset, n int) *hal.Mapping {
+func readable(parts []part, rank, offset, n int) *mapping {
 	if uint(rank) < uint(len(parts)) {
 		return holding(parts[rank].readable.Load(), offset, n)
 	}
 	return nil
 }
 
-func holding(m *hal.Mapping, offset, n int) *hal.Mapping {
+func holding(m *mapping, offset, n int) *mapping {
 	if m == nil || offset < 0 || n > len(m.Bytes)-offset {
 		return nil
 	}
@@ -57,7 +57,7 @@ func (v *WorkerWindow) instant(r *events.Request) bool {
 func (v *WorkerWindow) Put(rank, offset int, data []byte, r *events.Request) error {
 	// The first case makes no call, which halves its cost. So it is in Get and FetchAdd.
 	if len(data) == 8 && r == nil && v.worker.Free() {
-		if m := writable(v.parts, rank, offset, 8); m != nil && mapped.PutWord(m, offset, (*[8]byte)(data)) {
+		if m := writable(v.parts, rank, offset, 8); m != nil && mapped.PutWord(&m.Mapping, offset, (*[8]byte)(data)) {
 			return nil
 		}
 	}
@@ -67,7 +67,7 @@ func (v *WorkerWindow) Put(rank, offset int, data []byte, r *events.Request) err
 func (v *WorkerWindow) put(rank, offset int, data []byte, r *events.Request) error {
 	if m := writable(v.parts, rank, offset, len(data)); m != nil && v.instant(r) {
 		v.worker.Enter()
-		done := mapped.Put(m, offset, data)
+		done := mapped.Put(&m.Mapping, offset, data)
 		if v.worker.Leave(); done {
 			if r != nil {
 				order.Fence()
@@ -81,11 +81,11 @@ func (v *WorkerWindow) put(rank, offset int, data []byte, r *events.Request) err
 // PutEvent is Put, and then raises a destination event of that rank.
 func (v *WorkerWindow) PutEvent(rank, offset int, data []byte, event events.EventID, r *events.Request) error {
 	if m := writable(v.parts, rank, offset, 8); m != nil && len(data) == 8 && r == nil && v.worker.Free() {
-		if link := v.linkTo(rank, event); link != nil && mapped.PutWord(m, offset, (*[8]byte)(data)) && link.TryRaise(event) {
+		if link := v.linkTo(rank, event); link != nil && mapped.PutWord(&m.Mapping, offset, (*[8]byte)(data)) && link.TryRaise(event) {
 			return nil
 		}
 	}
-	if m := writable(v.parts, rank, offset, len(data)); m != nil && v.instant(r) && mapped.Put(m, offset, data) {
+	if m := writable(v.parts, rank, offset, len(data)); m != nil && v.instant(r) && mapped.Put(&m.Mapping, offset, data) {
 		if link := v.linkTo(rank, event); link != nil && link.TryRaise(event) {
 			if r != nil {
 				order.Fence()
@@ -110,7 +110,7 @@ func (v *WorkerWindow) linkTo(rank int, event events.EventID) *events.Link {
 // Get fills buf from offset of a rank's part.
 func (v *WorkerWindow) Get(rank, offset int, buf []byte, r *events.Request) error {
 	if len(buf) == 8 && v.instant(r) {
-		if m := readable(v.parts, rank, offset, 8); m != nil && mapped.GetWord(m, offset, (*[8]byte)(buf)) {
+		if m := readable(v.parts, rank, offset, 8); m != nil && mapped.GetWord(&m.Mapping, offset, (*[8]byte)(buf)) {
 			return nil
 		}
 	}
@@ -120,7 +120,7 @@ func (v *WorkerWindow) Get(rank, offset int, buf []byte, r *events.Request) erro
 func (v *WorkerWindow) get(rank, offset int, buf []byte, r *events.Request) error {
 	if m := readable(v.parts, rank, offset, len(buf)); m != nil && v.instant(r) {
 		v.worker.Enter()
-		done := mapped.Get(m, offset, buf)
+		done := mapped.Get(&m.Mapping, offset, buf)
 		if v.worker.Leave(); done {
 			return nil
 		}
@@ -131,31 +131,49 @@ func (v *WorkerWindow) get(rank, offset int, buf []byte, r *events.Request) erro
 // FetchAdd adds delta to the 64-bit word at offset, a multiple of 8. Its former
 // value goes to *old unless that is nil.
 func (v *WorkerWindow) FetchAdd(rank, offset int, delta uint64, old *uint64, r *events.Request) error {
-	if m := writable(v.parts, rank, offset, 8); m != nil && offset%8 == 0 && old != nil && v.instant(r) {
-		if value, done := mapped.AddWord(m, offset, delta); done {
+	if m := writable(v.parts, rank, offset, 8); m != nil && offset%8 == 0 && m.guard.marked(offset) && old != nil && v.instant(r) {
+		if value, done := mapped.AddWord(&m.Mapping, offset, delta); done {
 			*old = value
 			return nil
 		}
 	}
-	return v.atomic(hal.OpFetchAdd, rank, offset, delta, 0, old, r)
+	return v.Atomic(rank, offset, Atomic{Op: AtomicAdd, Operand: delta}, old, r)
 }
 
 // CompareSwap stores value in the 64-bit word at offset, a multiple of 8, if that
 // equals expected. Its former value goes to *old unless that is nil.
 func (v *WorkerWindow) CompareSwap(rank, offset int, expected, value uint64, old *uint64, r *events.Request) error {
-	return v.atomic(hal.OpCompareSwap, rank, offset, value, expected, old, r)
+	return v.Atomic(rank, offset, Atomic{Op: AtomicCompareSwap, Operand: value, Compare: expected}, old, r)
 }
 
-func (v *WorkerWindow) atomic(op hal.Op, rank, offset int, operand, compare uint64, old *uint64, r *events.Request) error {
-	if m := writable(v.parts, rank, offset, 8); m != nil && offset%8 == 0 && v.instant(r) {
-		if value, done := mapped.Atomic(m, op, offset, operand, compare); done {
+// Atomic does a on the word at offset. Its former value goes to *old unless that is nil.
+func (v *WorkerWindow) Atomic(rank, offset int, a Atomic, old *uint64, r *events.Request) error {
+	if v.instant(r) {
+		if value, done := a.try(v.parts, rank, offset); done {
 			if old != nil {
 				*old = value
 			}
 			return nil
 		}
 	}
-	return v.start(&access{op: op, rank: rank, offset: offset, operand: operand, compare: compare, old: old, flushed: true}, r)
+	return v.start(&access{op: hal.OpFetchAdd, rank: rank, offset: offset, atomic: a, old: old, flushed: true}, r)
+}
+
+// Start starts a transfer on a rank's part. It does not keep t, only the memory that t names.
+func (v *WorkerWindow) Start(rank int, t *Transfer, r *events.Request) error {
+	done := 0
+	if v.instant(r) && v.pending < MaxPending {
+		var whole bool
+		v.worker.Enter()
+		done, whole = t.try(v.window, rank)
+		if v.worker.Leave(); whole {
+			if r != nil {
+				order.Fence()
+			}
+			return nil
+		}
+	}
+	return v.startTransfer(&access{rank: rank, flushed: true}, t, done, r)
 }
 
 // Flush ends r once this Worker's earlier operations on that rank's part have

@@ -99,7 +99,18 @@ func (w *Worker) hasChores() bool {
 
 // doChores runs what is there now; what that adds waits for the next Advance.
 func (w *Worker) doChores() int {
-	n := w.runTasks()
+	n := w.runTasks() + w.runCallbacks()
+	for left := w.repeats.Len(); left > 0 && w.repeats.Len() > 0; left-- {
+		if work := w.repeats.Pop(); work() {
+			n++
+		} else {
+			w.repeats.Push(work)
+		}
+	}
+	return n
+}
+
+func (w *Worker) runCallbacks() (n int) {
 	for left := w.callbacks.Len(); left > 0 && w.callbacks.Len() > 0; left-- {
 		n++
 		c := w.callbacks.Pop()
@@ -107,13 +118,6 @@ func (w *Worker) doChores() int {
 			r.OnReusable(r)
 		} else if r.end(); r.OnDone != nil {
 			r.OnDone(r)
-		}
-	}
-	for left := w.repeats.Len(); left > 0 && w.repeats.Len() > 0; left-- {
-		if work := w.repeats.Pop(); work() {
-			n++
-		} else {
-			w.repeats.Push(work)
 		}
 	}
 	return n

@@ -81,6 +81,11 @@ func (w *Worker) shut() error {
 	w.ports = nil
 	for e := w.active.Front(); e != nil; e = w.active.Front() {
 		if e.Value.abort(errWorkerClosed); e.Listed() {
+			w.Leave()
+			w.runCallbacks() // one may be all that a layer's request waits for
+			w.Enter()
+		}
+		if e.Listed() {
 			Finish(e.Value, errWorkerClosed)
 		}
 	}

@@ -25,14 +25,15 @@ const (
 	OpGet                   // fill Data from Offset of Remote
 	OpFetchAdd              // add Operand to the 64-bit word at Offset of Remote
 	OpCompareSwap           // store Operand in that word if it equals Compare
+	OpServe                 // have the Service of Remote's region fill Reply from Data
 )
 
 // Flags modify a descriptor.
 type Flags uint8
 
 // A descriptor gets exactly one completion for each level that it asks for,
-// the local one first, whether it succeeds or fails, and on close too. Gets and
-// atomics must ask for one; either level then means that the result is there.
+// the local one first, whether it succeeds or fails, and on close too. Gets, atomics
+// and services must ask for one; either level then means that the result is there.
 const (
 	SignalLocal  Flags = 1 << iota // ask for a LocalDone
 	SignalRemote                   // ask for a RemoteDone
@@ -60,6 +61,7 @@ type Descriptor struct {
 	Header []byte  // sends only: at most MaxHeader bytes that go before Data
 	Data   []byte  // the local memory
 	Region *Region // the region that holds Data, or nil
+	Reply  []byte  // OpServe only. It and Data have up to Limits.Inline bytes each.
 
 	Remote           *Remote
 	Offset           uint64
@@ -76,7 +78,7 @@ func (d *Descriptor) Atomic() bool { return d.Op == OpFetchAdd || d.Op == OpComp
 func (d *Descriptor) Check(limits *Limits) error {
 	n := len(d.Header) + len(d.Data)
 	switch {
-	case d.Op > OpCompareSwap:
+	case d.Op > OpServe:
 		return fmt.Errorf("%w: operation %d", ErrInvalid, d.Op)
 	case d.Flags&Signals == 0 && (d.Op > OpPut || n > limits.Inline):
 		return fmt.Errorf("%w: only sends and puts of up to %d bytes may go without a completion", ErrInvalid, limits.Inline)
@@ -88,6 +90,10 @@ func (d *Descriptor) Check(limits *Limits) error {
 		return nil
 	case d.Remote == nil:
 		return fmt.Errorf("%w: no remote region", ErrInvalid)
+	case d.Op == OpServe && max(n, len(d.Reply)) > limits.Inline:
+		return fmt.Errorf("%w: a request of %d bytes and a reply of %d, limit %d", ErrTooLarge, n, len(d.Reply), limits.Inline)
+	case d.Op == OpServe:
+		return nil
 	}
 	return CheckAccess(d.Op, d.Offset, uint64(len(d.Data)), d.Remote.Size, d.Remote.Access)
 }

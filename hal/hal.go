@@ -63,8 +63,8 @@ type Port interface {
 	// connection never refuses another's for good.
 	//
 	// The port keeps neither the batch nor a Header. It is also done with the Data
-	// of a send or put of at most Limits.Inline bytes. It owns other Data until the
-	// descriptor's first completion, so such a descriptor must ask for one.
+	// of a send or put of at most Limits.Inline bytes. It owns other Data, and a Reply, until
+	// the descriptor's first completion, so such a descriptor must ask for one.
 	//
 	// A descriptor that is wrong is taken, changes nothing, and completes with
 	// the error. So does one on a connection that has failed, unless it asks for
@@ -75,7 +75,7 @@ type Port interface {
 	// nothing. It takes back the messages that the last Poll
 	// lent, and undoes Arm. After Close it returns what is left.
 	//
-	// A peer's puts, gets and atomics do not wait for the owner to poll. Its
+	// A peer's one-sided operations do not wait for the owner to poll. Its
 	// sends do, once the port's buffers are full; none is dropped.
 	Poll(out []Completion) int
 

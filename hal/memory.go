@@ -46,7 +46,20 @@ type Region struct {
 	// Call it once. It is nil for a registered region.
 	Free func() error
 
+	// Attach names the Service that answers OpServe. Call it before the key is given out.
+	// Package soft sets it, so a wire has no need to.
+	Attach func(Service)
+
 	Handle any // the backend's own
+}
+
+// Service is a layer's own operation on a region, which the target's responder runs while
+// the program is busy or asleep. It checks its own ranges and access.
+type Service interface {
+	// Serve is lent a peer's request, which that peer can change meanwhile, and fills reply. It
+	// is short and never blocks, and may run on several goroutines at once, but not after the region
+	// is withdrawn. The peer gets ErrRange, ErrAlign or ErrAccess if the error is that, and else ErrInvalid.
+	Serve(request, reply []byte) error
 }
 
 // Remote is a peer's region. Its fields are read-only.

@@ -120,7 +120,7 @@ func parseCase(text string) (benchCase, error) {
 		return benchCase{}, fmt.Errorf("unknown case %q; the kinds are %s", text, strings.Join(known, ", "))
 	}
 	c := benchCase{&benchKinds[i], 8}
-	if c.unit == gigabytes {
+	if c.unit == gigabytes && c.sizes != blockSize {
 		c.size = 1 << 20
 	}
 	if !sized {
@@ -178,7 +178,7 @@ func (f *benchFlags) bench(cmd *cobra.Command, job *doorbell.Job, cases []benchC
 		case f.json:
 			err = printJSON(cmd.OutOrStdout(), result)
 		default:
-			_, err = fmt.Fprintf(cmd.OutOrStdout(), "%-22s %10.1f %-6s %s, %s\n", result.Case, result.Value, result.Unit, result.Backend, result.API)
+			_, err = fmt.Fprintf(cmd.OutOrStdout(), "%-26s %10.1f %-6s %s, %s\n", result.Case, result.Value, result.Unit, result.Backend, result.API)
 		}
 		if err != nil {
 			return err

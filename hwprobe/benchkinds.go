@@ -16,7 +16,8 @@ type benchKind struct {
 }
 
 const (
-	anySize = iota
+	anySize   = iota
+	blockSize // any, and small by default
 	wordSize
 	noSize
 )
@@ -30,6 +31,18 @@ var benchKinds = []benchKind{
 	{"get-lat", nanoseconds, anySize, (*trial).getLatency, "a get, waited for"},
 	{"fadd-lat", nanoseconds, wordSize, (*trial).fetchAdds, "a fetch-add, waited for"},
 	{"cswap-lat", nanoseconds, wordSize, (*trial).compareSwaps, "a compare-swap, waited for"},
+	{"acc-bw", gigabytes, anySize, accumulates[float64](false), "a sum of float64 into a window, flushed"},
+	{"acc-float32-bw", gigabytes, anySize, accumulates[float32](false), "the same, of another type"},
+	{"acc-int32-bw", gigabytes, anySize, accumulates[int32](false), "likewise"},
+	{"acc-int64-bw", gigabytes, anySize, accumulates[int64](false), "likewise"},
+	{"acc-complex64-bw", gigabytes, anySize, accumulates[complex64](false), "likewise"},
+	{"acc-complex128-bw", gigabytes, anySize, accumulates[complex128](false), "likewise"},
+	{"strided-bw", gigabytes, blockSize, strided(true, blocks), "a put into 1,024 blocks of that size, two sizes apart, flushed"},
+	{"strided3-bw", gigabytes, blockSize, strided(true, 16, 8, 8), "the same, under 3 levels"},
+	{"strided8-bw", gigabytes, blockSize, strided(true, 4, 4, 2, 2, 2, 2, 2, 2), "the same, under 8 levels"},
+	{"vector-bw", gigabytes, blockSize, (*trial).vector, "the same, as a list of pieces"},
+	{"strided-get-bw", gigabytes, blockSize, strided(false, blocks), "a get from such blocks"},
+	{"strided-acc-bw", gigabytes, blockSize, accumulates[float64](true), "a sum of float64 into such blocks"},
 	{"event-lat", nanoseconds, anySize, (*trial).eventLatency, "ping-pong of puts with destination events, one way"},
 	{"queue-lat", nanoseconds, anySize, (*trial).queueLatency, "ping-pong through queues, one way"},
 	{"queue-rate", megaops, anySize, (*trial).queueStream, "a stream through a queue"},
@@ -50,13 +63,14 @@ var benchKinds = []benchKind{
 var headline = []string{
 	"put-rate/8", "put-bw/1048576", "get-lat/8", "get-bw/1048576", "fadd-lat/8", "event-lat/8", "queue-lat/8", "queue-rate/8",
 	"am-rate/8", "tag-lat/8", "tag-lat/4096", "tag-rate/8", "tag-bw/65536", "tag-bw/1048576", "tag-deep/1024",
+	"acc-bw/65536", "strided-bw/8", "strided-bw/64",
 	"barrier", "allreduce/8", "allreduce/1048576",
 }
 
 func describeKinds() string {
 	var text strings.Builder
 	for _, k := range benchKinds {
-		fmt.Fprintf(&text, "  %-11s %s\n", k.name, k.help)
+		fmt.Fprintf(&text, "  %-18s %s\n", k.name, k.help)
 	}
 	return strings.TrimSuffix(text.String(), "\n")
 }

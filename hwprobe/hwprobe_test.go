@@ -90,7 +90,8 @@ func TestCommand(t *testing.T) {
 		}{
 			{0, "", len(headline)},
 			{3, "--api worker" + every, len(all)},
-			{0, "--api Shared --offset 3 --registered" + every, len(all)},
+			{0, "--api Shared --offset 3 --registered --case put-bw,get-bw,queue-bw,tag-bw,am-rate,strided3-bw/3,vector-bw", 7},
+			{0, "--api shared --registered" + every, len(all)},
 			{0, "--api shared --goroutines 8 --case put-rate,get-bw/1k,queue-rate/100", 3},
 		} {
 			results := decode[benchResult](t, command(c.ranks, "bench --json --time 5ms "+c.args))

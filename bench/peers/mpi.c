@@ -18,7 +18,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BATCHES = 9, MAX_DEPTH = 64, MAX_THREADS = 64 };
+enum { BATCHES = 9, BLOCKS = 1024, MAX_DEPTH = 64, MAX_THREADS = 64 };
 
 static int rank, threads;
 static size_t offset;
@@ -56,6 +56,37 @@ static void gets_(long n, int thread)
 		for (size_t i = 0, at = first; i < (size_t)depth; i++, at += size)
 			MPI_Get(sink + at, size, MPI_BYTE, 1, offset + at, size, MPI_BYTE, win);
 		MPI_Win_flush_local(1, win); /* all that a get needs */
+	}
+}
+
+/* The blocks of a strided or vector case, and the elements of an accumulate. */
+static MPI_Datatype shape, element;
+static int shape_count, element_count;
+
+static void shaped_puts(long n, int thread)
+{
+	(void)thread;
+	for (; rank == 0 && n > 0; n--) {
+		MPI_Put(source, depth * size, MPI_BYTE, 1, offset, 1, shape, win);
+		MPI_Win_flush(1, win);
+	}
+}
+
+static void shaped_gets(long n, int thread)
+{
+	(void)thread;
+	for (; rank == 0 && n > 0; n--) {
+		MPI_Get(sink, depth * size, MPI_BYTE, 1, offset, 1, shape, win);
+		MPI_Win_flush_local(1, win);
+	}
+}
+
+static void accumulates(long n, int thread)
+{
+	(void)thread;
+	for (count += n; rank == 0 && n > 0; n--) {
+		MPI_Accumulate(source, element_count, element, 1, offset, shape_count, shape, MPI_SUM, win);
+		MPI_Win_flush(1, win);
 	}
 }
 
@@ -202,7 +233,7 @@ static void line_pingpong(long n, int thread)
 }
 
 /* Where a case leaves its data, and on which rank. */
-enum result { NOWHERE, WINDOW_1, SINK_0, SINK_1, FIRST_OF_SINK_1, SUMS };
+enum result { NOWHERE, WINDOW_1, SINK_0, SINK_1, FIRST_OF_SINK_1, SUMS, SHAPE_1, SHAPE_0, TOTALS_1 };
 
 static const struct kind {
 	const char *name, *unit;
@@ -218,6 +249,18 @@ static const struct kind {
 	{"get-bw", "GB/s", gets_, true, 1, SINK_0},
 	{"get-lat", "ns", gets_, false, 1, SINK_0},
 	{"fadd-lat", "ns", fetch_adds, false, 1, NOWHERE},
+	{"acc-bw", "GB/s", accumulates, false, 1, TOTALS_1},
+	{"acc-float32-bw", "GB/s", accumulates, false, 1, TOTALS_1},
+	{"acc-int32-bw", "GB/s", accumulates, false, 1, TOTALS_1},
+	{"acc-int64-bw", "GB/s", accumulates, false, 1, TOTALS_1},
+	{"acc-complex64-bw", "GB/s", accumulates, false, 1, TOTALS_1},
+	{"acc-complex128-bw", "GB/s", accumulates, false, 1, TOTALS_1},
+	{"strided-bw", "GB/s", shaped_puts, false, 1, SHAPE_1},
+	{"strided3-bw", "GB/s", shaped_puts, false, 1, SHAPE_1},
+	{"strided8-bw", "GB/s", shaped_puts, false, 1, SHAPE_1},
+	{"vector-bw", "GB/s", shaped_puts, false, 1, SHAPE_1},
+	{"strided-get-bw", "GB/s", shaped_gets, false, 1, SHAPE_0},
+	{"strided-acc-bw", "GB/s", accumulates, false, 1, TOTALS_1},
 	{"event-lat", "ns", put_pingpong, false, 2, WINDOW_1},
 	{"queue-lat", "ns", send_pingpong, false, 2, SINK_1},
 	{"queue-rate", "Mop/s", send_stream, true, 1, FIRST_OF_SINK_1},
@@ -299,6 +342,54 @@ static unsigned char *heap(size_t bytes)
 	return (unsigned char *)memset(p, 0, bytes + offset + 1) + offset;
 }
 
+/* Sets shape to the blocks of a strided or vector case, in units of element, and returns the bytes that they span. */
+static size_t make_shape(const char *name, int unit)
+{
+	static const int one[] = {BLOCKS, 0}, three[] = {16, 8, 8, 0}, eight[] = {4, 4, 2, 2, 2, 2, 2, 2, 0};
+	MPI_Aint stride = 2 * size, places[BLOCKS], low, extent;
+	int block = size / unit;
+	shape = element;
+	if (name[0] == 'v') {
+		for (int i = 0; i < BLOCKS; i++)
+			places[i] = (3 * i + i % 7 % 2) * size;
+		MPI_Type_create_hindexed_block(BLOCKS, block, places, element, &shape);
+	} else {
+		for (const int *counts = name[7] == '3' ? three : name[7] == '8' ? eight : one; *counts; counts++, block = 1) {
+			MPI_Type_create_hvector(*counts, block, stride, shape, &shape);
+			stride = *counts * stride + size;
+		}
+	}
+	MPI_Type_commit(&shape);
+	MPI_Type_get_extent(shape, &low, &extent);
+	shape_count = 1;
+	return extent;
+}
+
+/* Sets element to the type that an accumulate's name says, and returns one of them that holds 1. */
+static const void *choose_element(const char *name)
+{
+	static const int64_t integer = 1; /* its first half too, on a little-endian machine */
+	static const float single[2] = {1};
+	static const double wide[2] = {1};
+	element = strstr(name, "int32") ? MPI_INT32_T : strstr(name, "int64") ? MPI_INT64_T : strstr(name, "float32") ? MPI_FLOAT :
+		strstr(name, "complex64") ? MPI_C_FLOAT_COMPLEX : strstr(name, "complex128") ? MPI_C_DOUBLE_COMPLEX : MPI_DOUBLE;
+	return strstr(name, "-int") ? (const void *)&integer : strstr(name, "32") || strstr(name, "64") ? (const void *)single : wide;
+}
+
+/* Checks what a strided or vector case, or an accumulate, has left in rank 1's window. */
+static void check_shape(enum result result, size_t bytes, int unit)
+{
+	if (result == TOTALS_1) {
+		unsigned char total[16] = {0};
+		while (count-- > 0)
+			MPI_Reduce_local(source, total, 1, element, MPI_SUM);
+		for (size_t at = 0; at < bytes; at += unit)
+			memcpy(source + at, total, unit);
+	}
+	MPI_Pack(window, shape_count, shape, sink, bytes, &(int){0}, MPI_COMM_SELF);
+	require(memcmp(sink, source, bytes) == 0, "the window is wrong");
+}
+
 static void run(const char *name, double seconds)
 {
 	const struct kind *kind = NULL;
@@ -314,9 +405,20 @@ static void run(const char *name, double seconds)
 	if (kind->loop == deep_matches)
 		depth = size, size = 8;
 	int width = kind->streams && threads > 1 ? threads : 1;
-	size_t bytes = size * depth * width;
+	bool shaped = kind->result >= SHAPE_1, blocks = shaped && name[0] != 'a';
+	if (blocks)
+		depth = BLOCKS;
+	size_t bytes = size * depth * width, span = bytes;
+	element = MPI_BYTE;
+	const void *one = kind->result == TOTALS_1 ? choose_element(kind->name) : NULL;
+	int unit;
+	MPI_Type_size(element, &unit);
+	shape = element;
+	shape_count = element_count = bytes / unit;
+	if (blocks)
+		span = make_shape(name, unit);
 
-	bool one_sided = kind->result == WINDOW_1 || kind->result == SINK_0 || kind->loop == fetch_adds || kind->loop == line_pingpong;
+	bool one_sided = shaped || kind->result == WINDOW_1 || kind->result == SINK_0 || kind->loop == fetch_adds || kind->loop == line_pingpong;
 	MPI_Info info;
 	MPI_Info_create(&info);
 	MPI_Info_set(info, "alloc_shared_noncontig", "true");
@@ -329,12 +431,12 @@ static void run(const char *name, double seconds)
 			MPI_Win_shared_query(win, r, &(MPI_Aint){0}, &(int){0}, &lines[r]);
 		seconds = seconds < 0.03 ? seconds : 0.03;
 	} else if (one_sided) {
-		MPI_Win_allocate((bytes + offset + 4095) & ~(size_t)4095, 1, info, MPI_COMM_WORLD, &window, &win);
+		MPI_Win_allocate((span + offset + 4095) & ~(size_t)4095, 1, info, MPI_COMM_WORLD, &window, &win);
 	}
 	MPI_Info_free(&info);
 	if (one_sided) {
 		MPI_Win_lock_all(MPI_MODE_NOCHECK, win);
-		memset(window, 0, kind->loop == line_pingpong ? 8 : bytes + offset);
+		memset(window, 0, kind->loop == line_pingpong ? 8 : span + offset);
 		window += offset;
 	}
 	source = heap(bytes);
@@ -343,6 +445,10 @@ static void run(const char *name, double seconds)
 		source[i] = (i * 2654435761u >> 13) | 1;
 	for (size_t i = 0; kind->result == SUMS && i < bytes / 8; i++)
 		memcpy(source + 8 * i, &(double){i + rank}, 8);
+	for (size_t at = 0; one != NULL && at < bytes; at += unit)
+		memcpy(source + at, one, unit);
+	if (kind->result == SHAPE_0)
+		MPI_Unpack(source, bytes, &(int){0}, window, 1, shape, MPI_COMM_SELF);
 	if (kind->result == SINK_0)
 		memcpy(window, source, bytes);
 	count = 0;
@@ -356,7 +462,9 @@ static void run(const char *name, double seconds)
 		MPI_Win_sync(win);
 	if (kind->result == WINDOW_1 && rank == 1)
 		require(memcmp(window, source, bytes) == 0, "the window is wrong");
-	if ((kind->result == SINK_0 && rank == 0) || (kind->result == SINK_1 && rank == 1))
+	if (shaped && rank == 1)
+		check_shape(kind->result, bytes, unit);
+	if (((kind->result == SINK_0 || kind->result == SHAPE_0) && rank == 0) || (kind->result == SINK_1 && rank == 1))
 		require(memcmp(sink, source, bytes) == 0, "the data is wrong");
 	if (kind->result == FIRST_OF_SINK_1 && rank == 1)
 		require(memcmp(sink, source, size) == 0, "the data is wrong");

@@ -74,6 +74,10 @@ var flaws = map[string]flaw{
 		}
 		return p.pass(d)
 	}},
+	"a reply cut short": {rule: "a service answers while its target does not poll", post: func(p *flawedPort, d hal.Descriptor) bool {
+		d.Data, d.Reply = d.Data[:min(len(d.Data), 1000)], d.Reply[:min(len(d.Reply), 1000)]
+		return p.pass(d)
+	}},
 	"a dropped header": {rule: "sends arrive whole and in order", post: func(p *flawedPort, d hal.Descriptor) bool {
 		d.Header = nil
 		return p.pass(d)

@@ -42,6 +42,7 @@ var rules = []rule{
 	{name: "read-only access is enforced", test: readOnly},
 	{name: "a mapping is the region until it is withdrawn", test: mapping},
 	{name: "atomics are atomic", test: atomics},
+	{name: "a service answers while its target does not poll", test: service},
 	{name: "a stale key fails and changes nothing", test: staleKey},
 	{name: "a malformed key is refused", test: malformedKey},
 	{name: "disconnect completes everything and gives memory back", test: func(s *side) { ending(s, func() { s.port.Disconnect(conn) }) }},

@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"runtime/debug"
+	"slices"
 	"sync/atomic"
 	"unsafe"
 
@@ -130,6 +131,48 @@ func atomics(s *side) {
 		second := (*atomic.Uint64)(unsafe.Pointer(&m.mine.Bytes[8])).Load()
 		s.expect(second == 0x0102030405060707, "the CPU reads the word in %s as %#x", m.name, second)
 	}
+}
+
+// reverser is a service that replies with its request, backwards.
+type reverser struct{}
+
+func (reverser) Serve(request, reply []byte) error {
+	if len(request) != len(reply) {
+		return hal.ErrRange
+	}
+	copy(reply, request)
+	slices.Reverse(reply)
+	return nil
+}
+
+func service(s *side) {
+	s.bothKinds(8, func(m memory) {
+		ask := func(request, reply []byte) uint64 {
+			return s.post(hal.Descriptor{Op: hal.OpServe, Flags: hal.SignalRemote, Remote: m.theirs, Data: request, Reply: reply})
+		}
+		s.fails(s.wait(ask(nil, nil)), "a request to "+m.name+" with no service", hal.ErrInvalid)
+		s.meet()
+		s.expect(m.mine.Attach != nil, "%s takes no service", m.name)
+		m.mine.Attach(reverser{})
+		if s.meet(); s.id == 0 {
+			replies := map[uint64][]byte{}
+			for _, n := range []int{0, 1, 100, s.limits.Inline, s.limits.Inline - 1} {
+				reply := make([]byte, n)
+				replies[ask(pattern(n, 1), reply)] = reply
+			}
+			for cookie, reply := range replies {
+				s.must(s.wait(cookie).Err)
+				slices.Reverse(reply)
+				s.expect(bytes.Equal(reply, pattern(len(reply), 1)), "a reply of %d bytes is wrong", len(reply))
+			}
+			s.fails(s.wait(ask([]byte{1}, nil)), "a request that its service refuses", hal.ErrRange)
+			s.fails(s.wait(ask(nil, make([]byte, s.limits.Inline+1))), "a reply past the limit", hal.ErrTooLarge)
+		}
+		s.meet()
+		s.must(s.device.Deregister(m.mine))
+		s.meet()
+		s.fails(s.wait(ask(nil, nil)), "a request to withdrawn "+m.name, hal.ErrKey)
+	})
 }
 
 // staleKey allows a device to end the connection at the first stale key, as RC does.

@@ -80,7 +80,7 @@ func (p *port) postAll(batch []hal.Descriptor) int {
 // post takes the one descriptor in batch, or reports false.
 func (p *port) post(batch []hal.Descriptor) bool {
 	l, d := &p.messages, &batch[0]
-	if d.Op != hal.OpSend && d.Remote != nil && d.Remote.Mapping == nil {
+	if d.Op != hal.OpSend && d.Remote != nil && (d.Remote.Mapping == nil || d.Op == hal.OpServe) {
 		return p.soft.Post(batch) == 1
 	}
 	if l.cq.Full() {

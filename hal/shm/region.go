@@ -77,7 +77,7 @@ func (d *device) Alloc(size int, access hal.Access) (*hal.Region, error) {
 	encoded, _ := binary.Append(nil, binary.LittleEndian, key) // its size is fixed
 	return &hal.Region{
 		Bytes: a.served.Bytes, Access: access, Key: append(encoded, a.served.Key...),
-		Free: sync.OnceValue(a.free), Handle: a,
+		Free: sync.OnceValue(a.free), Attach: a.served.Attach, Handle: a,
 	}, nil
 }
 

@@ -124,7 +124,7 @@ func (d *device) Register(buf []byte, access hal.Access) (*hal.Region, error) {
 		d.pinned.add(e.native)
 		key = slices.Concat(served.Key, []byte{byte(len(e.native.Key))}, e.native.Key)
 	}
-	return &hal.Region{Bytes: buf, Access: access, Key: key, Handle: e}, nil
+	return &hal.Region{Bytes: buf, Access: access, Key: key, Attach: served.Attach, Handle: e}, nil
 }
 
 func (d *device) Deregister(r *hal.Region) error {

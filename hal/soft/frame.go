@@ -21,12 +21,13 @@ const (
 	kindGet                     // region, offset, length
 	kindFetchAdd                // region, offset, operand
 	kindCompareSwap             // region, offset, operand, compare
+	kindServe                   // region, length of the reply; payload
 	kindAbort                   // ends a cancelled request, or takes its place
 	kindLease                   // region
 	kindMessage                 // the immediate value; payload
 	kindAck                     // ends count requests with one status
 	kindValue                   // the former word; ends an atomic
-	kindData                    // payload; ends a get once it has all its bytes
+	kindData                    // payload; ends a get or a service once it has all its bytes
 	kindCredit                  // bytes of messages that the owner has taken
 	kindRecall                  // region
 	kindReturn                  // region
@@ -34,7 +35,7 @@ const (
 	kinds
 )
 
-var argCount = [kinds]int{kindPut: 4, kindGet: 3, kindFetchAdd: 3, kindCompareSwap: 4, kindValue: 1,
+var argCount = [kinds]int{kindPut: 4, kindGet: 3, kindFetchAdd: 3, kindCompareSwap: 4, kindServe: 2, kindValue: 1,
 	kindLease: 1, kindMessage: 1, kindCredit: 1, kindRecall: 1, kindReturn: 1}
 
 const (
@@ -97,16 +98,18 @@ const (
 	statusAccess
 	statusFull
 	statusMixed
+	statusInvalid
 	statuses
 )
 
 var statusErrors = [statuses]error{
-	statusKey:    fmt.Errorf("%w: the target has no such region; it may have been withdrawn", hal.ErrKey),
-	statusRange:  fmt.Errorf("%w: past the end of the target's region", hal.ErrRange),
-	statusAlign:  fmt.Errorf("%w: the word's address at the target is no multiple of 8", hal.ErrAlign),
-	statusAccess: fmt.Errorf("%w: the target's region is read-only", hal.ErrAccess),
-	statusFull:   fmt.Errorf("%w: the target has %d different events unpolled", hal.ErrFull, hal.MaxRaised),
-	statusMixed:  fmt.Errorf("%w: the region's atomics are left to NICs, and this rank's has none", hal.ErrUnusable),
+	statusKey:     fmt.Errorf("%w: the target has no such region; it may have been withdrawn", hal.ErrKey),
+	statusRange:   fmt.Errorf("%w: past the end of the target's region", hal.ErrRange),
+	statusAlign:   fmt.Errorf("%w: the word's address at the target is no multiple of its size", hal.ErrAlign),
+	statusAccess:  fmt.Errorf("%w: the target's region is read-only", hal.ErrAccess),
+	statusFull:    fmt.Errorf("%w: the target has %d different events unpolled", hal.ErrFull, hal.MaxRaised),
+	statusInvalid: fmt.Errorf("%w: the target's region has no service, or that refused the request", hal.ErrInvalid),
+	statusMixed:   fmt.Errorf("%w: the region's atomics are left to NICs, and this rank's has none", hal.ErrUnusable),
 }
 
 func statusOf(err error) status {
@@ -115,5 +118,5 @@ func statusOf(err error) status {
 			return s
 		}
 	}
-	return statusKey
+	return statusInvalid
 }

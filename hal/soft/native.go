@@ -65,6 +65,9 @@ type mover struct {
 
 // native reports whether the wire should do d itself.
 func (c *conn) native(d *hal.Descriptor) bool {
+	if d.Op == hal.OpServe {
+		return false
+	}
 	need := [...]hal.Caps{hal.OpPut: hal.CapPut, hal.OpGet: hal.CapGet, hal.OpFetchAdd: hal.CapAtomics, hal.OpCompareSwap: hal.CapAtomics}[d.Op]
 	if d.Op == hal.OpPut && d.Flags&hal.RaiseEvent != 0 {
 		need |= hal.CapEvents

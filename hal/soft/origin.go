@@ -19,7 +19,7 @@ type request struct {
 	ticket hal.Ticket
 	frame  frame  // the next frame to send
 	data   []byte // the caller's memory that is still to be sent or filled
-	left   int    // the bytes that a get still expects, cancelled or not
+	left   int    // the bytes that a get or a service still expects, cancelled or not
 }
 
 // request takes d, or reports false if there is no room.
@@ -49,6 +49,8 @@ func (p *Port) request(c *conn, d *hal.Descriptor) bool {
 		}
 	case hal.OpGet:
 		f.kind, f.args[2], r.left = kindGet, uint64(len(d.Data)), len(d.Data)
+	case hal.OpServe:
+		f.kind, f.args[1], f.payload, r.data, r.left = kindServe, uint64(len(d.Reply)), d.Data, d.Reply, len(d.Reply)
 	case hal.OpFetchAdd:
 		f.kind, f.args[2] = kindFetchAdd, d.Operand
 	default:
@@ -122,7 +124,7 @@ func (p *Port) answered(c *conn, f *frame) error {
 		}
 	case f.kind == kindValue && r.atomic():
 		p.finish(c, f.args[0], nil)
-	case f.kind == kindData && r.frame.kind == kindGet && len(f.payload) <= r.left:
+	case f.kind == kindData && (r.frame.kind == kindGet || r.frame.kind == kindServe) && len(f.payload) <= r.left:
 		if r.data != nil {
 			kernel.Copy(r.data[len(r.data)-r.left:], f.payload)
 		}

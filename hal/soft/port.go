@@ -24,6 +24,7 @@ type Port struct {
 	standby spin.Standby
 
 	cq      hal.CQ
+	replies fifo.Free[[]byte]
 	conns   []*conn          // by name
 	sending fifo.List[*conn] // those with something to send
 	polls   uint64           // by the owner
@@ -46,7 +47,7 @@ type Port struct {
 	scratch [Overhead + hal.MaxHeader]byte
 }
 
-// NewPort returns a port for puts, gets and atomics alone, for a backend that has
+// NewPort returns a port for one-sided operations alone, for a backend that has
 // a faster way for messages; others call Wrap. It serves regions and rings bell. It
 // calls open for its wire, whose sends must arrive in order, take a Header, and be
 // copied by Post up to inline bytes.

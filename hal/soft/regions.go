@@ -21,8 +21,9 @@ const (
 // safe for concurrent use. The zero Regions is empty.
 type Regions struct {
 	// mu is held for reading during each access, so that Deregister waits it out.
-	mu   sync.RWMutex
-	byID map[regionID]*hal.Region
+	mu       sync.RWMutex
+	byID     map[regionID]*hal.Region
+	services map[regionID]hal.Service
 
 	grants grants
 
@@ -43,15 +44,23 @@ func (t *Regions) Register(buf []byte, access hal.Access) (*hal.Region, error) {
 	key[0], key[1] = keyVersion, byte(access)
 	_, _ = rand.Read(key[2:10]) // never fails
 	binary.LittleEndian.PutUint64(key[10:], uint64(len(buf)))
-	r := &hal.Region{Bytes: buf, Access: access, Key: key}
+	r := &hal.Region{Bytes: buf, Access: access, Key: key, Attach: func(s hal.Service) { t.attach(idOf(key), s) }}
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.byID == nil {
-		t.byID = make(map[regionID]*hal.Region)
+		t.byID, t.services = make(map[regionID]*hal.Region), make(map[regionID]hal.Service)
 	}
 	t.byID[idOf(key)] = r
 	return r, nil
+}
+
+func (t *Regions) attach(id regionID, s hal.Service) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.byID[id] != nil {
+		t.services[id] = s
+	}
 }
 
 // Deregister withdraws a region that Register returned.
@@ -62,6 +71,7 @@ func (t *Regions) Deregister(r *hal.Region) error {
 		return fmt.Errorf("region: %w", hal.ErrClosed)
 	}
 	delete(t.byID, idOf(r.Key))
+	delete(t.services, idOf(r.Key))
 	t.mu.Unlock()
 	t.recall(idOf(r.Key))
 	return nil
@@ -71,7 +81,7 @@ func (t *Regions) Deregister(r *hal.Region) error {
 func (t *Regions) Close() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.byID = nil
+	t.byID, t.services = nil, nil
 }
 
 // Import checks the form of a key from Regions.Register. Whether it is stale
@@ -110,6 +120,21 @@ func (t *Regions) write(id regionID, offset, n uint64, data []byte) status {
 		kernel.Copy(mem, data)
 	}
 	return s
+}
+
+// serve runs a region's service.
+func (t *Regions) serve(id regionID, request, reply []byte) status {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	s := t.services[id]
+	if s == nil && t.byID[id] == nil {
+		return statusKey
+	} else if s == nil {
+		return statusInvalid
+	} else if err := s.Serve(request, reply); err != nil {
+		return statusOf(err)
+	}
+	return statusOK
 }
 
 // apply does an atomic and returns the former word.

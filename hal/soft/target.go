@@ -24,6 +24,7 @@ type answer struct {
 	value        uint64
 	region       regionID
 	offset, left uint64
+	reply        *[]byte // a service's, in place of those
 }
 
 // requested runs one frame of a request.
@@ -50,6 +51,16 @@ func (p *Port) requested(c *conn, f *frame) error {
 		a.status = p.grantLease(c, id)
 	case kindGet:
 		a.kind, a.region, a.offset, a.left = kindData, id, offset, f.args[2]
+	case kindServe:
+		if f.args[1] > uint64(p.limits.Inline) {
+			return fmt.Errorf("%w: it asks for a reply of %d bytes, limit %d", hal.ErrProtocol, f.args[1], p.limits.Inline)
+		}
+		reply := p.newReply(int(f.args[1]))
+		if a.status = p.regions.serve(id, f.payload, *reply); a.status == statusOK {
+			a.kind, a.reply, a.left = kindData, reply, f.args[1]
+		} else {
+			p.replies.Put(reply)
+		}
 	case kindFetchAdd:
 		a.value, a.status = p.regions.apply(hal.OpFetchAdd, id, offset, f.args[2], 0)
 	case kindCompareSwap:
@@ -60,6 +71,15 @@ func (p *Port) requested(c *conn, f *frame) error {
 	}
 	c.put = statusOK
 	return p.answer(c, a, f.kind == kindPut && f.flags&flagLazy != 0)
+}
+
+func (p *Port) newReply(n int) *[]byte {
+	reply := p.replies.Get()
+	if reply == nil {
+		reply = new([]byte)
+	}
+	*reply = append((*reply)[:0], make([]byte, n)...)
+	return reply
 }
 
 // answer queues a, merged with the one before it if both just acknowledge.
@@ -96,7 +116,9 @@ func (p *Port) sendAnswers(c *conn) (worked bool) {
 // sendAnswer offers the next frame of a to the wire.
 func (p *Port) sendAnswer(c *conn, a *answer) bool {
 	var payload []byte
-	if a.kind == kindData {
+	if a.reply != nil {
+		payload = *a.reply
+	} else if a.kind == kindData {
 		p.regions.mu.RLock()
 		defer p.regions.mu.RUnlock()
 		payload, a.status = p.regions.find(hal.OpGet, a.region, a.offset, a.left)
@@ -107,6 +129,9 @@ func (p *Port) sendAnswer(c *conn, a *answer) bool {
 	}
 	if !p.emit(c, &frame{kind: a.kind, flags: uint8(a.status), count: a.count, args: [maxArgs]uint64{a.value}, payload: payload}) {
 		return false
+	}
+	if a.reply != nil {
+		p.replies.Put(a.reply)
 	}
 	a.offset += uint64(len(payload))
 	a.left -= uint64(len(payload))

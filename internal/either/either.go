@@ -28,6 +28,7 @@ type API interface {
 	Tags(context uint32) Tags
 	Messages() Messages
 	World() Group
+	Sync() Sync
 }
 
 // Memory is one region of a peer. The Post calls only start their work, for Flush to finish.
@@ -37,6 +38,10 @@ type Memory interface {
 	Get(ctx context.Context, offset int, buf []byte) error
 	FetchAdd(ctx context.Context, offset int, delta uint64) (uint64, error)
 	CompareSwap(ctx context.Context, offset int, expected, value uint64) (uint64, error)
+	Atomic(ctx context.Context, offset int, a dma.Atomic) (uint64, error)
+	Do(ctx context.Context, t *dma.Transfer) error
+	Start(t *dma.Transfer) Pending
+	PostAtomic(offset int, a dma.Atomic) error
 	PostPut(offset int, data []byte) error
 	PostGet(offset int, buf []byte) error
 	Flush(ctx context.Context) error
@@ -89,6 +94,13 @@ func (s shared) OpenQueue(ctx context.Context, at events.Endpoint, name string) 
 }
 
 type sharedRemote struct{ *dma.Remote }
+
+func (r sharedRemote) Start(t *dma.Transfer) Pending { return sharedPending{r.Remote.Start(t)} }
+
+func (r sharedRemote) PostAtomic(offset int, a dma.Atomic) error {
+	r.StartAtomic(offset, a, nil).Release()
+	return nil
+}
 
 func (r sharedRemote) PostPut(offset int, data []byte) error {
 	r.StartPut(offset, data).Release()

@@ -73,6 +73,23 @@ func (m workerMemory) CompareSwap(ctx context.Context, offset int, expected, val
 	return m.w.old, err
 }
 
+func (m workerMemory) Atomic(ctx context.Context, offset int, a dma.Atomic) (uint64, error) {
+	err := m.w.wait(ctx, m.start.Atomic(offset, a, &m.w.old, &m.w.request))
+	return m.w.old, err
+}
+
+func (m workerMemory) Do(ctx context.Context, t *dma.Transfer) error {
+	return m.w.wait(ctx, m.start.Start(t, &m.w.request))
+}
+
+func (m workerMemory) Start(t *dma.Transfer) Pending {
+	return m.w.start(func(r *events.Request) error { return m.start.Start(t, r) })
+}
+
+func (m workerMemory) PostAtomic(offset int, a dma.Atomic) error {
+	return m.start.Atomic(offset, a, nil, nil)
+}
+
 func (m workerMemory) PostPut(offset int, data []byte) error { return m.start.Put(offset, data, nil) }
 func (m workerMemory) PostGet(offset int, buf []byte) error  { return m.start.Get(offset, buf, nil) }
 

@@ -74,6 +74,16 @@ func (c *Cursor) Skip(n int) {
 	}
 }
 
+// Pass passes any n of the bytes that are left.
+func (c *Cursor) Pass(n int) {
+	for n > 0 {
+		run := c.Run()
+		step := min(n, run.Block*run.Count)
+		c.Skip(step)
+		n -= step
+	}
+}
+
 func (c *Cursor) nextPiece() {
 	for c.length = 0; c.length == 0 && c.left > 0; {
 		if c.piece++; c.list != nil {
@@ -84,26 +94,31 @@ func (c *Cursor) nextPiece() {
 	}
 }
 
-// Copy is the Combiner that only copies.
-var Copy = new(kernel.Combiner)
-
-// Move combines the next n bytes of src into those of dst. Both have that many left.
-func Move(dst, src *Cursor, n int, how *kernel.Combiner) {
-	for n > 0 {
-		to, from := dst.Run(), src.Run()
-		d, s := dst.Memory()[to.Offset:], src.Memory()[from.Offset:]
-		moved := min(to.Block, from.Block, n)
-		if to.Count == 1 && from.Count == 1 {
-			how.Apply(d[:moved], d, s)
-		} else {
-			to, from = to.Cut(moved), from.Cut(moved)
-			rows := kernel.Rows{Block: moved, Count: min(to.Count, from.Count), DstStride: to.Stride, SrcStride: from.Stride}
-			if rows.Count*moved > n {
-				rows.Count = n / moved
-			}
-			how.ApplyRows(d, s, rows)
-			moved *= rows.Count
+// Rows returns the largest move of up to n bytes that is regular on both sides, and where it starts
+// in dst's Memory. Both cursors have n bytes left. The caller skips what it then moves.
+func Rows(dst, src *Cursor, n int) (offset int, from []byte, rows kernel.Rows) {
+	d, s := dst.Run(), src.Run()
+	rows.Block, rows.Count = min(d.Block, s.Block, n), 1
+	if d.Count > 1 || s.Count > 1 {
+		d, s = d.Cut(rows.Block), s.Cut(rows.Block)
+		rows.Count, rows.DstStride, rows.SrcStride = min(d.Count, s.Count), d.Stride, s.Stride
+		if rows.Count*rows.Block > n {
+			rows.Count = n / rows.Block
 		}
+	}
+	return d.Offset, src.Memory()[s.Offset:], rows
+}
+
+// Move copies the next n bytes of src to those of dst. Both have that many left.
+func Move(dst, src *Cursor, n int) {
+	for n > 0 {
+		offset, from, rows := Rows(dst, src, n)
+		if to := dst.Memory()[offset:]; rows.Count == 1 {
+			kernel.Copy(to, from[:rows.Block])
+		} else {
+			kernel.CopyRows(to, from, rows)
+		}
+		moved := rows.Count * rows.Block
 		dst.Skip(moved)
 		src.Skip(moved)
 		n -= moved
@@ -114,12 +129,12 @@ func Move(dst, src *Cursor, n int, how *kernel.Combiner) {
 func (c *Cursor) Pack(packed []byte) {
 	plain := Cursor{Layout: Bytes(packed)}
 	plain.Rewind()
-	Move(&plain, c, len(packed), Copy)
+	Move(&plain, c, len(packed))
 }
 
 // Unpack sets the next bytes to those of packed.
 func (c *Cursor) Unpack(packed []byte) {
 	plain := Cursor{Layout: Bytes(packed)}
 	plain.Rewind()
-	Move(c, &plain, len(packed), Copy)
+	Move(c, &plain, len(packed))
 }

@@ -44,6 +44,9 @@ func (s Shape) In(mem []byte) Layout {
 	return Layout{Shape: s, mem: mem}
 }
 
+// Place makes l the bytes of mem that s names, with no check. mem may be nil, for offsets alone.
+func (l *Layout) Place(s *Shape, mem []byte) { l.Shape, l.mem, l.list = *s, mem, nil }
+
 // Plain returns the Layout as one slice, if it is one.
 func (l *Layout) Plain() ([]byte, bool) {
 	if offset, ok := l.Span(); ok && l.list == nil {

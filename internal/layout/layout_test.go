@@ -35,7 +35,7 @@ func TestMoveAgreesWithALoop(t *testing.T) {
 		for s.Rewind(); n > 0; {
 			step := 1 + rng.IntN(n)
 			if n -= step; round%2 == 0 {
-				layout.Move(&d, &s, step, layout.Copy)
+				layout.Move(&d, &s, step)
 			} else {
 				packed := make([]byte, step)
 				s.Pack(packed)

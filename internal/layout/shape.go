@@ -124,8 +124,8 @@ func (s *Shape) Err() error { return s.err }
 // Whole reports whether every block is whole elements of that size, a power of two.
 func (s *Shape) Whole(size int) bool { return s.grain&(size-1) == 0 }
 
-// Aligned is Whole, and adds that every block starts at a multiple of align.
-func (s *Shape) Aligned(size, align int) bool { return s.Whole(size) && s.starts&(align-1) == 0 }
+// Aligned is Whole, and adds that every block starts at a multiple of that size.
+func (s *Shape) Aligned(size int) bool { return (s.grain|s.starts)&(size-1) == 0 }
 
 // Span returns the Shape's offset, if it is one block.
 func (s *Shape) Span() (offset int, ok bool) { return s.offset, s.depth == 0 && s.pieces == nil }

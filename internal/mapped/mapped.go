@@ -54,7 +54,7 @@ func GetWord(m *hal.Mapping, offset int, data *[8]byte) bool {
 	return m.Live()
 }
 
-// AddWord is Atomic for a fetch-add, and small enough to inline.
+// AddWord is a fetch-add, and small enough to inline.
 func AddWord(m *hal.Mapping, offset int, delta uint64) (uint64, bool) {
 	if m.Generation.Load() != m.Want {
 		return 0, false

@@ -1,0 +1,130 @@
+package dma
+
+import (
+	"cmp"
+
+	"github.com/doorbell/doorbell/am"
+	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/fifo"
+)
+
+// notifications is those from one rank.
+type notifications struct {
+	count   uint64
+	waiting fifo.List[*notifyWait]
+}
+
+type notifyWait struct {
+	sync    *WorkerSync
+	count   uint64
+	request *events.Request
+	place   fifo.Elem[*notifyWait]
+}
+
+func (s *WorkerSync) at(rank int) events.Endpoint {
+	return events.Endpoint{Rank: rank, Worker: s.worker.Endpoint().Worker}
+}
+
+// Notify raises that rank's count of this one's notifications, once the earlier puts and
+// accumulates to it are visible there. The request is done when the notification is on its
+// way. If one of those has failed, so does Notify, and the count stays.
+func (s *WorkerSync) Notify(rank int, r *events.Request) error {
+	if err := s.worker.Node().CheckRank(rank); err != nil {
+		return err
+	}
+	s.worker.Enter()
+	defer s.worker.Leave()
+	c, err := s.newChain(r, (*chain).cancelNotify)
+	if err == nil {
+		c.rank = rank
+		c.afterFence(rank, (*chain).sendNotify)
+	}
+	return err
+}
+
+func (c *chain) cancelNotify() {
+	c.err = hal.ErrCanceled
+	c.step.Cancel()
+}
+
+func (c *chain) sendNotify(err error) {
+	if s := c.sync; cmp.Or(err, c.err) != nil {
+		c.end(cmp.Or(err, c.err))
+	} else {
+		c.then((*chain).end, s.messages.StartInject(s.at(c.rank), handleNotify, nil, nil, &c.step))
+	}
+}
+
+func (s *WorkerSync) from(rank int) *notifications {
+	n := s.notified[rank]
+	if n == nil {
+		n = new(notifications)
+		s.notified[rank] = n
+	}
+	return n
+}
+
+// Notified returns how many notifications from that rank had come at the last Advance.
+func (s *WorkerSync) Notified(rank int) uint64 {
+	if n := s.notified[rank]; n != nil {
+		return n.count
+	}
+	return 0
+}
+
+// WaitNotified ends r once that rank has sent count notifications in all. It fails if the rank is lost before.
+func (s *WorkerSync) WaitNotified(rank int, count uint64, r *events.Request) error {
+	if err := s.worker.Node().CheckRank(rank); err != nil {
+		return err
+	} else if r == nil {
+		return errNoRequest
+	}
+	s.worker.Enter()
+	defer s.worker.Leave()
+	w := s.waits.Get()
+	if w == nil {
+		w = &notifyWait{sync: s}
+		w.place.Value = w
+	}
+	if err := events.Begin(s.worker, r, w); err != nil {
+		return err
+	}
+	if w.count, w.request = count, r; s.Notified(rank) >= count {
+		w.finish(nil)
+	} else if err := s.messages.Watch(s.at(rank)); err != nil {
+		w.finish(err)
+	} else {
+		s.from(rank).waiting.Push(&w.place)
+	}
+	return nil
+}
+
+func (s *WorkerSync) notifiedBy(m *am.Message) error {
+	n := s.from(m.From.Rank)
+	n.count++
+	for e := n.waiting.Front(); e != nil; {
+		w := e.Value
+		if e = e.Next(); w.count <= n.count {
+			w.finish(nil)
+		}
+	}
+	return nil
+}
+
+func (s *WorkerSync) notifierLost(at events.Endpoint, err error) {
+	for n := s.notified[at.Rank]; n != nil && at == s.at(at.Rank) && n.waiting.Front() != nil; {
+		n.waiting.Front().Value.finish(err)
+	}
+}
+
+// Cancel implements events.Canceler.
+func (w *notifyWait) Cancel() { w.finish(hal.ErrCanceled) }
+
+func (w *notifyWait) finish(err error) {
+	r := w.request
+	w.request = nil
+	w.place.Remove()
+	w.sync.waits.Put(w)
+	events.Finish(r, err)
+}

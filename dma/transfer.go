@@ -1,0 +1,172 @@
+package dma
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/kernel"
+	"github.com/doorbell/doorbell/internal/layout"
+	"github.com/doorbell/doorbell/internal/order"
+)
+
+// Transfer is a strided, vector or contiguous put, get or accumulate. The bytes of a Shape of the
+// target's memory pair up in order with those of a Layout of the caller's, so the two have one
+// size, and may differ in all else. Package doorbell makes both.
+//
+// A Transfer that overflows, leaves the region or overlaps itself at its destination is refused
+// before any byte moves. It does not change, and can be run many times.
+type Transfer struct {
+	kind   transferKind
+	how    kernel.Combiner
+	remote layout.Shape
+	local  layout.Layout
+}
+
+type transferKind uint8
+
+const (
+	transferPut transferKind = iota
+	transferGet
+	transferAccumulate
+)
+
+// Put returns the transfer that writes from at the target.
+func Put(at layout.Shape, from layout.Layout) *Transfer { return &Transfer{remote: at, local: from} }
+
+// Get returns the transfer that fills into from the target.
+func Get(at layout.Shape, into layout.Layout) *Transfer {
+	return &Transfer{kind: transferGet, remote: at, local: into}
+}
+
+// Element is the types that accumulate.
+type Element interface {
+	Ordered | ~complex64 | ~complex128
+}
+
+// Ordered is those of them that have a minimum.
+type Ordered interface {
+	~int | ~int32 | ~int64 | ~uint | ~uint32 | ~uint64 | ~float32 | ~float64
+}
+
+// Add returns the accumulate target += scale × from. Like the others, it is atomic for each element,
+// against accumulates and atomics. The blocks on both sides are whole elements, and those at the
+// target start at multiples of an element's size.
+func Add[T Element](at layout.Shape, from layout.Layout, scale T) *Transfer {
+	return &Transfer{transferAccumulate, scaled(scale), at, from}
+}
+
+func scaled[T Element](scale T) kernel.Combiner {
+	how := kernel.Combiner{Op: kernel.Sum, Type: kernel.TypeOf[T]()}
+	if scale != 1 {
+		how.Op = kernel.ScaledSum
+		copy(how.Scale[:], kernel.Bytes([]T{scale}))
+	}
+	return how
+}
+
+// Min returns the accumulate target = min(target, from), with Go's rules for NaN.
+func Min[T Ordered](at layout.Shape, from layout.Layout) *Transfer {
+	return &Transfer{transferAccumulate, kernel.Combiner{Op: kernel.Min, Type: kernel.TypeOf[T]()}, at, from}
+}
+
+// Max returns the accumulate target = max(target, from).
+func Max[T Ordered](at layout.Shape, from layout.Layout) *Transfer {
+	return &Transfer{transferAccumulate, kernel.Combiner{Op: kernel.Max, Type: kernel.TypeOf[T]()}, at, from}
+}
+
+// Replace returns the accumulate target = from. Unlike a put, it is atomic for each element.
+func Replace[T Element](at layout.Shape, from layout.Layout) *Transfer {
+	return &Transfer{transferAccumulate, kernel.Combiner{Op: kernel.Replace, Type: kernel.TypeOf[T]()}, at, from}
+}
+
+// check returns the error, if any, of running t on p.
+func (t *Transfer) check(p *part) error {
+	if err := cmp.Or(t.remote.Err(), t.local.Err()); err != nil {
+		return err
+	}
+	op, size := hal.OpPut, t.how.Type.Size()
+	if t.kind == transferGet {
+		op = hal.OpGet
+	}
+	switch {
+	case t.remote.Size() != t.local.Size():
+		return fmt.Errorf("%w: a shape of %d bytes at the target, and a layout of %d here", hal.ErrInvalid, t.remote.Size(), t.local.Size())
+	case t.remote.End() > p.size:
+		return p.blame(fmt.Errorf("%w: a shape that reaches byte %d of a region of %d bytes", hal.ErrRange, t.remote.End(), p.size))
+	case op == hal.OpGet:
+		return t.local.Writable()
+	case p.access == hal.ReadOnly:
+		return p.check(op, 0, 0)
+	case t.kind == transferAccumulate && p.access == hal.DeviceAtomics:
+		return p.blame(fmt.Errorf("%w: memory whose atomics are left to the NIC takes no accumulates", hal.ErrAccess))
+	case !t.remote.Aligned(size) || !t.local.Whole(size):
+		return fmt.Errorf("%w: an accumulate of %v needs blocks, and offsets at the target, that are multiples of %d", hal.ErrAlign, t.how.Type, size)
+	}
+	return t.remote.Writable()
+}
+
+// mapping returns the memory that such a transfer can use on p, or nil.
+func (kind transferKind) mapping(p *part) *mapping {
+	if kind == transferGet {
+		return p.readable.Load()
+	}
+	return p.writable.Load()
+}
+
+// try does t at once if its part is mapped, and returns the bytes that it did. All else, errors
+// included, is for an operation.
+func (t *Transfer) try(w *Window, rank int) (done int, whole bool) {
+	if uint(rank) >= uint(len(w.parts)) {
+		return 0, false
+	}
+	p := &w.parts[rank]
+	m := t.kind.mapping(p)
+	if m == nil || t.check(p) != nil {
+		return 0, false
+	}
+	var c cursors
+	c.start(t, m.Bytes)
+	holder, live := c.mapped(t.kind, &t.how, p, m, holderOf(w.memory.node.Rank))
+	return c.local.Size() - c.local.Left(), holder == 0 && live
+}
+
+// cursors is how far a transfer has got.
+type cursors struct{ remote, local layout.Cursor }
+
+func (c *cursors) start(t *Transfer, mem []byte) {
+	c.remote.Place(&t.remote, mem)
+	c.local.Layout = t.local
+	c.remote.Rewind()
+	c.local.Rewind()
+}
+
+// mapped goes on with the CPU. It returns who is in the way of an accumulate, if anybody,
+// and whether the mapping was live throughout.
+func (c *cursors) mapped(kind transferKind, how *kernel.Combiner, p *part, m *mapping, me uint64) (holder uint64, live bool) {
+	if kind == transferAccumulate {
+		p.locking.RLock()
+		defer p.locking.RUnlock()
+	}
+	if !m.Live() {
+		return 0, false
+	}
+	switch kind {
+	case transferGet:
+		layout.Move(&c.local, &c.remote, c.local.Left())
+		order.LoadFence()
+	case transferPut:
+		layout.Move(&c.remote, &c.local, c.local.Left())
+	default:
+		for done := 0; c.local.Left() > 0 && holder == 0; {
+			offset, from, rows := layout.Rows(&c.remote, &c.local, c.local.Left())
+			done, holder = m.guard.accumulate(how, m.Bytes, offset, from, rows, me)
+			c.remote.Skip(done)
+			c.local.Skip(done)
+		}
+	}
+	if m.Fence {
+		order.Fence()
+	}
+	return holder, m.Live()
+}
