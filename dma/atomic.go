@@ -156,7 +156,7 @@ func (op *operation) mappedAtomic(m *mapping) {
 	p, holder := op.target.part, uint64(0)
 	p.locking.RLock()
 	if m.Live() {
-		holder = m.guard.mark(op.offset, holderOf(op.target.view.worker.Node().Rank))
+		holder = m.guard.mark(op.offset, m.holder)
 	}
 	p.locking.RUnlock()
 	if holder != 0 {

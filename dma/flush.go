@@ -26,6 +26,7 @@ type flush struct {
 	sync    *WorkerSync
 	request *events.Request
 	marks   []mark
+	fence   bool
 	left    int
 	err     error
 }
@@ -70,7 +71,9 @@ func (t *target) pass() {
 		m := e.Value
 		if e.Remove(); t.failure.err != nil && t.failure.first < m.number {
 			reported = m.number
-			m.flush.err = cmp.Or(m.flush.err, t.failure.err)
+			if !m.flush.fence || !t.view.window.closed.Load() { // a closed window is no concern of a fence's
+				m.flush.err = cmp.Or(m.flush.err, t.failure.err)
+			}
 		}
 		m.flush.passed()
 	}
@@ -120,7 +123,7 @@ func (v *WorkerWindow) flush(rank int, r *events.Request) error {
 	}
 	v.worker.Enter()
 	defer v.worker.Leave()
-	f, err := v.sync.newFlush(r)
+	f, err := v.sync.newFlush(false, r)
 	if err != nil {
 		return err
 	}
@@ -139,7 +142,7 @@ func (v *WorkerWindow) flush(rank int, r *events.Request) error {
 	return nil
 }
 
-func (s *WorkerSync) newFlush(r *events.Request) (*flush, error) {
+func (s *WorkerSync) newFlush(fence bool, r *events.Request) (*flush, error) {
 	f := s.flushes.Get()
 	if f == nil {
 		f = &flush{sync: s}
@@ -147,7 +150,7 @@ func (s *WorkerSync) newFlush(r *events.Request) (*flush, error) {
 	if err := events.Begin(s.worker, r, f); err != nil {
 		return nil, err
 	}
-	f.request, f.marks = r, f.marks[:0]
+	f.request, f.fence, f.marks = r, fence, f.marks[:0]
 	return f, nil
 }
 

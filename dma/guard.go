@@ -21,7 +21,7 @@ import (
 // A guard follows an allocated region in its memory, where the ranks that map it and its
 // owner's responders all reach it.
 type guard struct {
-	marks [256]atomic.Uint64 // a word for each stripe, and a bit for each granule; both tables wrap
+	marks [256]atomic.Uint64 // a bit for each granule; both tables wrap
 	locks [32]struct {
 		holder uint64
 		_      [56]byte
@@ -30,7 +30,7 @@ type guard struct {
 
 const (
 	granule   = 256
-	stripe    = 64 * granule
+	stripe    = 4 * 64 * granule
 	guardSize = int(unsafe.Sizeof(guard{}))
 
 	// lockTries is a few times what the holder of a lock takes for a stripe.
@@ -69,7 +69,13 @@ func holderLost(node *events.Node, holder uint64) error {
 }
 
 func (g *guard) marksOf(offset int) *atomic.Uint64 {
-	return &g.marks[uint(offset)/stripe%uint(len(g.marks))]
+	return &g.marks[uint(offset)/granule/64%uint(len(g.marks))]
+}
+
+// unmarked reports whether a whole stripe is.
+func (g *guard) unmarked(offset int) bool {
+	words := g.marks[uint(offset)/stripe*4%uint(len(g.marks)):][:4]
+	return words[0].Load()|words[1].Load()|words[2].Load()|words[3].Load() == 0
 }
 
 func (g *guard) lockOf(offset int) *uint64 {
@@ -110,7 +116,7 @@ func (g *guard) mark(offset int, me uint64) (holder uint64) {
 func (g *guard) accumulate(how *kernel.Combiner, mem []byte, offset int, src []byte, rows kernel.Rows, me uint64) (done int, holder uint64) {
 	for row, within := 0, 0; row < rows.Count; {
 		at, part := offset+row*rows.DstStride+within, rows
-		room := stripe - at%stripe
+		room := stripe - int(uint(at)%stripe)
 		if part.Block, part.Count = min(rows.Block-within, room), 1; part.Block == rows.Block && row+1 < rows.Count {
 			part.Count = min(rows.Count-row, (room-rows.Block)/max(rows.DstStride, 1)+1)
 		}
@@ -118,7 +124,7 @@ func (g *guard) accumulate(how *kernel.Combiner, mem []byte, offset int, src []b
 		if holder = lock(word, me); holder != 0 {
 			break
 		}
-		if from := src[row*rows.SrcStride+within:]; g.marksOf(at).Load() == 0 {
+		if from := src[row*rows.SrcStride+within:]; g.unmarked(at) {
 			how.ApplyRows(mem[at:], from, part)
 		} else {
 			g.accumulateMarked(how, mem, at, from, part)

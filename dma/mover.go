@@ -94,8 +94,12 @@ func (m *mover) launch(op *operation, region *hal.Remote) {
 
 func (m *mover) goOnMapped(mapping *mapping) {
 	t := m.op.target
-	switch holder, live := m.mapped(m.kind, &m.how, t.part, mapping, holderOf(t.view.worker.Node().Rank)); {
-	case !live:
+	var holder uint64
+	if t.part.locking.RLock(); mapping.Live() {
+		holder = m.mapped(m.kind, &m.how, mapping)
+	}
+	switch t.part.locking.RUnlock(); {
+	case !mapping.stillLive(m.kind):
 		m.fail(t.part.blame(mapping.Err()))
 	case holder == 0:
 		m.op.finish(0, nil)

@@ -37,8 +37,9 @@ type part struct {
 // mapping is a part as plain memory, without the guard that follows it there.
 type mapping struct {
 	hal.Mapping
-	guard *guard
-	whole *hal.Mapping // keeps the memory addressable
+	guard  *guard
+	holder uint64       // this rank, in the guard's locks
+	whole  *hal.Mapping // keeps the memory addressable
 }
 
 // check returns the error, if any, of an operation on p.
@@ -105,7 +106,7 @@ func (p *part) loaded(m *Memory, remote *hal.Remote, err error) {
 		}
 	case err == nil:
 		p.held = remote
-		p.publish(remote)
+		p.publish(remote, m.node.Rank)
 		owner := m.node.Peer(p.rank)
 		stop := context.AfterFunc(owner, func() { p.fail(context.Cause(owner)) })
 		p.stop = func() { stop() }
@@ -120,11 +121,11 @@ func (p *part) loaded(m *Memory, remote *hal.Remote, err error) {
 	}
 }
 
-func (p *part) publish(remote *hal.Remote) {
+func (p *part) publish(remote *hal.Remote, me int) {
 	var readable, writable *mapping
 	if remote != nil && remote.Mapping != nil {
 		m := remote.Mapping
-		readable = &mapping{Mapping: *m, guard: guardOf(m.Bytes, p.size), whole: m}
+		readable = &mapping{Mapping: *m, guard: guardOf(m.Bytes, p.size), holder: holderOf(me), whole: m}
 		if readable.Bytes = m.Bytes[:p.size:p.size]; readable.guard != nil {
 			writable = readable
 		}
@@ -157,7 +158,7 @@ func (p *part) fail(err error) {
 	if p.err == nil {
 		p.err = err
 	}
-	p.publish(nil)
+	p.publish(nil, 0)
 }
 
 func (p *part) close(err error) {
@@ -166,7 +167,7 @@ func (p *part) close(err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.err = err
-	p.publish(nil)
+	p.publish(nil, 0)
 	if p.stop != nil {
 		p.stop()
 	}

@@ -80,7 +80,7 @@ func (w *Window) Do(ctx context.Context, rank int, t *Transfer) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	done, whole := t.try(w, rank)
+	done, whole := t.try(w, rank, true)
 	if whole {
 		order.Fence()
 		return nil
@@ -162,7 +162,7 @@ func (w *Window) StartAtomic(rank, offset int, a Atomic, old *uint64) *events.Sh
 
 // Start starts a transfer, as StartPut does a Put. It does not keep t, only the memory that t names.
 func (w *Window) Start(rank int, t *Transfer) *events.SharedRequest {
-	done, whole := t.try(w, rank)
+	done, whole := t.try(w, rank, true)
 	if whole {
 		return events.Succeeded()
 	}

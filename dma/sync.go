@@ -79,7 +79,7 @@ func (s *WorkerSync) fence(rank int, r *events.Request) error {
 	if s.busy.Front() == nil && events.Instant(r) && !s.worker.Closed() {
 		return nil
 	}
-	f, err := s.newFlush(r)
+	f, err := s.newFlush(true, r)
 	if err != nil {
 		return err
 	}

@@ -165,7 +165,7 @@ func (v *WorkerWindow) Start(rank int, t *Transfer, r *events.Request) error {
 	if v.instant(r) && v.pending < MaxPending {
 		var whole bool
 		v.worker.Enter()
-		done, whole = t.try(v.window, rank)
+		done, whole = t.try(v.window, rank, false)
 		if v.worker.Leave(); whole {
 			if r != nil {
 				order.Fence()

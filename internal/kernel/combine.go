@@ -123,7 +123,7 @@ func (c *Combiner) Apply(dst, a, b []byte) {
 	}
 	for len(dst) >= vector {
 		n := min(len(dst), chunk) &^ (vector - 1)
-		if !c.applyVector(dst[:n], a[:n], b[:n]) {
+		if !c.applyVector(dst[:n], a[:n], b[:n], &Rows{Block: n, Count: 1}) {
 			break
 		}
 		dst, a, b = dst[n:], a[n:], b[n:]

@@ -7,17 +7,18 @@ var (
 	hasAVX2   = cpu.X86.HasAVX2
 )
 
-// applyVector is Apply on whole vectors. It reports false if this CPU has no kernel for c.
-func (c *Combiner) applyVector(dst, a, b []byte) bool {
+// applyVector is Apply on blocks of whole vectors; a has the strides of dst. It reports
+// false if this CPU has no kernel for c.
+func (c *Combiner) applyVector(dst, a, b []byte, rows *Rows) bool {
 	var factors [2][16]byte
 	if hasAVX512 {
-		return combineAVX512(c.kernel(&factors), &dst[0], &a[0], &b[0], len(dst), &factors)
+		return combineAVX512(c.kernel(&factors), &dst[0], &a[0], &b[0], rows, &factors)
 	}
-	return hasAVX2 && combineAVX2(c.kernel(&factors), &dst[0], &a[0], &b[0], len(dst), &factors)
+	return hasAVX2 && combineAVX2(c.kernel(&factors), &dst[0], &a[0], &b[0], rows, &factors)
 }
 
 //go:noescape
-func combineAVX512(kernel int, dst, a, b *byte, n int, factors *[2][16]byte) bool
+func combineAVX512(kernel int, dst, a, b *byte, rows *Rows, factors *[2][16]byte) bool
 
 //go:noescape
-func combineAVX2(kernel int, dst, a, b *byte, n int, factors *[2][16]byte) bool
+func combineAVX2(kernel int, dst, a, b *byte, rows *Rows, factors *[2][16]byte) bool

@@ -6,7 +6,7 @@ DATA signs<>+8(SB)/8, $0x8000000080000000
 GLOBL signs<>(SB), RODATA|NOPTR, $16
 
 // CASE is the loop of one kernel, whose body leaves its result in A. The pointers
-// are past the ends of their data, and CX counts up to zero.
+// are past the ends of their blocks, CX counts up to zero, and R8 counts the blocks down.
 #define CASE(op, type, loop, skip, body) \
 	CMPQ    AX, $(op*16+type) \
 	JNE     skip              \
@@ -17,6 +17,12 @@ loop:                             \
 	body                      \
 	VMOVUPS A, (DI)(CX*1)     \
 	ADDQ    $WIDTH, CX        \
+	JNZ     loop              \
+	ADDQ    R10, DI           \
+	ADDQ    R10, SI           \
+	ADDQ    R11, DX           \
+	MOVQ    R9, CX            \
+	DECQ    R8                \
 	JNZ     loop              \
 	JMP     done              \
 skip:
@@ -31,10 +37,15 @@ skip:
 #define GREATEST(op, sign) VXORPS sign, A, A; VXORPS sign, B, B; LEAST(op); VXORPS sign, A, A
 
 #define BEGIN(broadcast) \
+	MOVQ         Rows_Count(R9), R8    \
+	MOVQ         Rows_DstStride(R9), R10 \
+	MOVQ         Rows_SrcStride(R9), R11 \
+	MOVQ         Rows_Block(R9), CX    \
 	ADDQ         CX, DI                \
 	ADDQ         CX, SI                \
 	ADDQ         CX, DX                \
 	NEGQ         CX                    \
+	MOVQ         CX, R9                \
 	broadcast    (BX), FACTOR          \
 	broadcast    16(BX), CROSS         \
 	VBROADCASTSD signs<>+0(SB), SIGN64 \
@@ -49,19 +60,19 @@ skip:
 #define SIGN64 Y5
 #define SIGN32 Y6
 
-// func combineAVX2(kernel int, dst, a, b *byte, n int, factors *[2][16]byte) bool
+// func combineAVX2(kernel int, dst, a, b *byte, rows *Rows, factors *[2][16]byte) bool
 TEXT ·combineAVX2(SB), NOSPLIT, $0-49
 	MOVQ kernel+0(FP), AX
 	MOVQ dst+8(FP), DI
 	MOVQ a+16(FP), SI
 	MOVQ b+24(FP), DX
-	MOVQ n+32(FP), CX
+	MOVQ rows+32(FP), R9
 	MOVQ factors+40(FP), BX
 	BEGIN(VBROADCASTF128)
 #include "combine_amd64.h"
 
 done:
-	TESTQ CX, CX
+	TESTQ R8, R8
 	SETEQ ret+48(FP)
 	VZEROUPPER
 	RET
@@ -84,13 +95,13 @@ done:
 #define SIGN64 Z5
 #define SIGN32 Z6
 
-// func combineAVX512(kernel int, dst, a, b *byte, n int, factors *[2][16]byte) bool
+// func combineAVX512(kernel int, dst, a, b *byte, rows *Rows, factors *[2][16]byte) bool
 TEXT ·combineAVX512(SB), NOSPLIT, $0-49
 	MOVQ kernel+0(FP), AX
 	MOVQ dst+8(FP), DI
 	MOVQ a+16(FP), SI
 	MOVQ b+24(FP), DX
-	MOVQ n+32(FP), CX
+	MOVQ rows+32(FP), R9
 	MOVQ factors+40(FP), BX
 	BEGIN(VBROADCASTF32X4)
 #include "combine_amd64.h"
@@ -102,7 +113,7 @@ TEXT ·combineAVX512(SB), NOSPLIT, $0-49
 	CASE(const_Max, const_Uint64, maxU64, maxU64End, ONE(VPMAXUQ))
 
 done:
-	TESTQ CX, CX
+	TESTQ R8, R8
 	SETEQ ret+48(FP)
 	VZEROUPPER
 	RET

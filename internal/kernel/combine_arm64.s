@@ -42,16 +42,29 @@ loop:                                                   \
 	VST1.P [V0.B16, V1.B16, V2.B16, V3.B16], 64(R1) \
 	SUB    $64, R4                                  \
 	CBNZ   R4, loop                                 \
+	ADD    R8, R1                                   \
+	ADD    R8, R2                                   \
+	ADD    R9, R3                                   \
+	MOVD   R6, R4                                   \
+	SUB    $1, R7                                   \
+	CBNZ   R7, loop                                 \
 	B      done                                     \
 skip:
 
-// func combineNEON(kernel int, dst, a, b *byte, n int, factors *[2][16]byte) bool
+// func combineNEON(kernel int, dst, a, b *byte, rows *Rows, factors *[2][16]byte) bool
 TEXT ·combineNEON(SB), NOSPLIT, $0-49
 	MOVD kernel+0(FP), R0
 	MOVD dst+8(FP), R1
 	MOVD a+16(FP), R2
 	MOVD b+24(FP), R3
-	MOVD n+32(FP), R4
+	MOVD rows+32(FP), R10
+	MOVD Rows_Block(R10), R6
+	MOVD Rows_Count(R10), R7
+	MOVD Rows_DstStride(R10), R8
+	MOVD Rows_SrcStride(R10), R9
+	SUB  R6, R8                  // from the end of a block to the next
+	SUB  R6, R9
+	MOVD R6, R4
 	MOVD factors+40(FP), R5
 	VLD1 (R5), [V16.B16, V17.B16]
 	CASE(const_Sum, const_Float64, sumF64, sumF64End, ONE(xFADD|DOUBLE))
@@ -90,7 +103,7 @@ TEXT ·combineNEON(SB), NOSPLIT, $0-49
 	CASE(const_Xor, const_Int8, xor, xorEnd, ONE(xEOR))
 
 done:
-	CMP  $0, R4
+	CMP  $0, R7
 	CSET EQ, R0
 	MOVB R0, ret+48(FP)
 	RET

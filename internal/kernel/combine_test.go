@@ -104,12 +104,12 @@ func TestCombineInPlaceOverSeveralChunks(t *testing.T) {
 
 func TestRowsAgreeWithALoop(t *testing.T) {
 	for _, block := range []int{0, 1, 2, 3, 4, 5, 8, 9, 16, 17, 24, 32, 33, 63, 64, 65, 100, 128, 255, 256, 4096, wideBlock + 1} {
-		for _, count := range []int{0, 1, 3, 4, 70, 2100} {
+		for _, count := range []int{0, 1, 3, 4, 70, 129, 2101, 70_001} {
 			if block*count > 4*chunk {
 				continue
 			}
 			for _, c := range []Combiner{{}, {Op: Sum}} {
-				r := Rows{block, count, block + 3, block + count%2*5}
+				r := Rows{block, count, block + 3, block + count%3*5}
 				got, src := random(count*r.DstStride, 1), random(count*r.SrcStride, 2)
 				want := bytes.Clone(got)
 				for i := range count * block {

@@ -5,14 +5,22 @@ import "unsafe"
 // Rows is count blocks on each side, whose starts are a stride apart.
 type Rows struct{ Block, Count, DstStride, SrcStride int }
 
+// check panics unless both slices hold their last block.
+func (r *Rows) check(dst, src []byte) {
+	_, _ = dst[(r.Count-1)*r.DstStride+r.Block-1], src[(r.Count-1)*r.SrcStride+r.Block-1]
+}
+
 // CopyRows copies the blocks that start src to those that start dst. The two do not overlap.
 func CopyRows(dst, src []byte, r Rows) {
 	if r.Count == 0 || r.Block == 0 {
 		return
 	}
-	_, _ = dst[(r.Count-1)*r.DstStride+r.Block-1], src[(r.Count-1)*r.SrcStride+r.Block-1]
+	r.check(dst, src)
 	d, s := unsafe.Pointer(&dst[0]), unsafe.Pointer(&src[0])
 	switch n := r.Block; {
+	case r.Count == 1:
+		Copy(dst, src[:n])
+	case r.Count >= denseCount && max(r.DstStride, r.SrcStride) <= vector/2 && copyDense(d, s, r):
 	case n == 8:
 		copyExact[[8]byte](d, s, r)
 	case n == 4:
@@ -37,8 +45,13 @@ func CopyRows(dst, src []byte, r Rows) {
 	}
 }
 
-// wideBlock is the largest block for which a call of its own costs much.
-const wideBlock = 8 << 10
+const (
+	// wideBlock is the largest block for which a call of its own costs much.
+	wideBlock = 8 << 10
+
+	// denseCount is how many blocks repay the setting up of a shuffle.
+	denseCount = 64
+)
 
 // A loop in Go already keeps the store unit busy with these small moves.
 //
@@ -74,16 +87,23 @@ func copyEnds[T any](d, s unsafe.Pointer, r Rows) {
 
 // ApplyRows is CopyRows that combines each block of src into that of dst.
 func (c *Combiner) ApplyRows(dst, src []byte, r Rows) {
-	switch {
-	case c.Op == Replace:
+	if c.Op == Replace {
 		CopyRows(dst, src, r)
-	case r.Block >= 4*vector || r.Block == 0 || r.Count < 4:
-		for i := range r.Count {
-			block := dst[i*r.DstStride:][:r.Block]
-			c.Apply(block, block, src[i*r.SrcStride:])
+		return
+	}
+	if whole := r.Block &^ (vector - 1); whole > 0 && r.Count > 1 && whole*r.Count <= chunk {
+		r.check(dst, src)
+		if c.applyVector(dst, dst, src, &Rows{whole, r.Count, r.DstStride, r.SrcStride}) {
+			dst, src, r.Block = dst[whole:], src[whole:], r.Block-whole
 		}
-	default:
+	}
+	if r.Block > 0 && r.Block < vector && r.Count >= 4 {
 		c.applyGathered(dst, src, r)
+		return
+	}
+	for i := 0; i < r.Count && r.Block > 0; i++ {
+		block := dst[i*r.DstStride:][:r.Block]
+		c.Apply(block, block, src[i*r.SrcStride:])
 	}
 }
 

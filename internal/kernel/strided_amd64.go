@@ -1,6 +1,38 @@
 package kernel
 
-import "unsafe"
+import (
+	"unsafe"
+
+	"golang.org/x/sys/cpu"
+)
+
+var hasShuffle = cpu.X86.HasAVX512VBMI && cpu.X86.HasAVX512VBMI2
+
+// copyDense copies blocks of which a vector holds several, with one masked store for them all.
+// It reports false if this CPU cannot, or if they overlap.
+func copyDense(d, s unsafe.Pointer, r Rows) bool {
+	if !hasAVX512 || !hasShuffle || min(r.DstStride, r.SrcStride) < r.Block {
+		return false
+	}
+	each := vector / max(r.DstStride, r.SrcStride)
+	masks := func(blocks int) (dst, src uint64) {
+		for i := range blocks {
+			dst, src = dst|(1<<r.Block-1)<<(i*r.DstStride), src|(1<<r.Block-1)<<(i*r.SrcStride)
+		}
+		return dst, src
+	}
+	for done := 0; done < r.Count; {
+		each = min(each, r.Count-done)
+		to, from := masks(each)
+		steps := min((r.Count-done)/each, chunk/vector)
+		shuffleAVX512(unsafe.Add(d, done*r.DstStride), unsafe.Add(s, done*r.SrcStride), to, from, steps, each*r.DstStride, each*r.SrcStride)
+		done += steps * each
+	}
+	return true
+}
+
+//go:noescape
+func shuffleAVX512(dst, src unsafe.Pointer, dstMask, srcMask uint64, steps, dstStep, srcStep int)
 
 // copyWide copies blocks of over 32 bytes. It reports false if this CPU has no kernel for them.
 func copyWide(d, s unsafe.Pointer, r Rows) bool {

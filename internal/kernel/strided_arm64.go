@@ -2,6 +2,9 @@ package kernel
 
 import "unsafe"
 
+// copyDense reports false: NEON has no masked store.
+func copyDense(_, _ unsafe.Pointer, _ Rows) bool { return false }
+
 // copyWide copies blocks of over 32 bytes.
 func copyWide(d, s unsafe.Pointer, r Rows) bool {
 	for i, most := 0, chunk/r.Block; i < r.Count; i += most {

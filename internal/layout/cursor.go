@@ -113,28 +113,38 @@ func Rows(dst, src *Cursor, n int) (offset int, from []byte, rows kernel.Rows) {
 func Move(dst, src *Cursor, n int) {
 	for n > 0 {
 		offset, from, rows := Rows(dst, src, n)
-		if to := dst.Memory()[offset:]; rows.Count == 1 {
-			kernel.Copy(to, from[:rows.Block])
-		} else {
+		to, moved := dst.Memory()[offset:], rows.Count*rows.Block
+		switch {
+		case src.ahead() >= n:
+			dst.Unpack(from[:n])
+			src.Skip(n)
+			return
+		case dst.ahead() >= n:
+			src.Pack(to[:n])
+			dst.Skip(n)
+			return
+		case moved < shortRow && n > shortRow:
+			moved = through(dst, src, n)
+		default:
 			kernel.CopyRows(to, from, rows)
+			dst.Skip(moved)
+			src.Skip(moved)
 		}
-		moved := rows.Count * rows.Block
-		dst.Skip(moved)
-		src.Skip(moved)
 		n -= moved
 	}
 }
 
-// Pack fills packed with the next bytes.
-func (c *Cursor) Pack(packed []byte) {
-	plain := Cursor{Layout: Bytes(packed)}
-	plain.Rewind()
-	Move(&plain, c, len(packed))
+// shortRow is the size below which pairing two cursors up costs more than a second copy.
+const shortRow = 512
+
+// through moves up to n bytes by way of a buffer, and returns how many.
+func through(dst, src *Cursor, n int) int {
+	var buf [8 * shortRow]byte
+	n = min(n, len(buf))
+	src.Pack(buf[:n])
+	dst.Unpack(buf[:n])
+	return n
 }
 
-// Unpack sets the next bytes to those of packed.
-func (c *Cursor) Unpack(packed []byte) {
-	plain := Cursor{Layout: Bytes(packed)}
-	plain.Rewind()
-	Move(c, &plain, len(packed))
-}
+// ahead returns the bytes that are left of the current block.
+func (c *Cursor) ahead() int { return c.length - c.within }

@@ -47,10 +47,19 @@ func (s Shape) In(mem []byte) Layout {
 // Place makes l the bytes of mem that s names, with no check. mem may be nil, for offsets alone.
 func (l *Layout) Place(s *Shape, mem []byte) { l.Shape, l.mem, l.list = *s, mem, nil }
 
+// Memory returns what the offsets of a Layout that is no list count in.
+func (l *Layout) Memory() []byte { return l.mem }
+
+// Row returns the Layout as one Run, if it is one.
+func (l *Layout) Row() (run Run, ok bool) {
+	run, ok = l.Shape.Row()
+	return run, ok && l.list == nil
+}
+
 // Plain returns the Layout as one slice, if it is one.
 func (l *Layout) Plain() ([]byte, bool) {
-	if offset, ok := l.Span(); ok && l.list == nil {
-		return l.mem[offset:][:l.size], true
+	if run, ok := l.Row(); ok && run.Count == 1 {
+		return l.mem[run.Offset:][:l.size], true
 	}
 	return nil, false
 }
@@ -65,7 +74,15 @@ func (l *Layout) Writable() error { return l.writable(l.list) }
 func (s *Shape) Writable() error { return s.writable(nil) }
 
 func (s *Shape) writable(list [][]byte) error {
-	if s.err != nil || s.apart || s.size == 0 || s.nested() {
+	if s.apart {
+		return nil
+	}
+	return s.search(list)
+}
+
+// search looks for an overlap.
+func (s *Shape) search(list [][]byte) error {
+	if s.err != nil || s.size == 0 || s.nested() {
 		return s.err
 	}
 	if list == nil && s.size > s.end-s.offset {

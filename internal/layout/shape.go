@@ -127,5 +127,7 @@ func (s *Shape) Whole(size int) bool { return s.grain&(size-1) == 0 }
 // Aligned is Whole, and adds that every block starts at a multiple of that size.
 func (s *Shape) Aligned(size int) bool { return (s.grain|s.starts)&(size-1) == 0 }
 
-// Span returns the Shape's offset, if it is one block.
-func (s *Shape) Span() (offset int, ok bool) { return s.offset, s.depth == 0 && s.pieces == nil }
+// Row returns the Shape as one Run, if it is one.
+func (s *Shape) Row() (run Run, ok bool) {
+	return Run{s.offset, s.block, max(1, s.levels[0].Count), s.levels[0].Stride}, s.depth <= 1 && s.pieces == nil
+}
