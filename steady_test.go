@@ -14,6 +14,7 @@ import (
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/am"
 	"github.com/doorbell/doorbell/coll"
+	"github.com/doorbell/doorbell/dma"
 	"github.com/doorbell/doorbell/internal/either"
 	. "github.com/doorbell/doorbell/internal/testjob"
 	"github.com/doorbell/doorbell/queue"
@@ -48,7 +49,15 @@ func TestNoAllocationPerOperation(t *testing.T) {
 					m, data, buf := r.API.Memory(all[1-r.Rank()]), make([]byte, size), make([]byte, size)
 					event, q := Must(r.API.NewEvent(0)), Must(r.API.NewQueue("q", queue.Config{SlotSize: size}))
 					s := Must(r.API.OpenQueue(r.Ctx, r.At(1-r.Rank()), "q"))
+					at := doorbell.Strided(0, 4, doorbell.Level{Count: size / 8, Stride: 8})
+					transfers := []*dma.Transfer{dma.Put(at, at.In(data)), dma.Get(at, at.In(buf)), dma.Add(at, at.In(data), int32(2))}
+					if kind == Kinds[3] {
+						transfers = transfers[:2]
+					}
 					steady(r, func() {
+						for _, transfer := range transfers {
+							OK(m.Do(r.Ctx, transfer))
+						}
 						OK(m.Put(r.Ctx, 0, data))
 						OK(m.PostPut(0, data))
 						OK(m.PostGet(0, buf))

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/doorbell/doorbell"
+	"github.com/doorbell/doorbell/dma"
 )
 
 // Errors are left unchecked here, for brevity.
@@ -25,4 +26,18 @@ func Example() {
 	// Output:
 	// slice <nil>
 	// rank 0: out of range: 5 bytes at offset 15 of a region of 17 bytes
+}
+
+// The second column of a matrix of three rows and two columns gets twice some values added.
+func ExampleAdd() {
+	ctx := context.Background()
+	job, _ := doorbell.Join(ctx)
+	defer job.Close()
+	win, _ := job.NewWindow(ctx, 6*8)
+
+	matrix := dma.ViewOf[float64](win)
+	column := matrix.Shape(1, 1, doorbell.Level{Count: 3, Stride: 2})
+	_ = win.Do(ctx, 0, dma.Add(column, matrix.Layout([]float64{1, 2, 3}, 3), 2.0))
+	fmt.Println(matrix.Local())
+	// Output: [0 2 0 4 0 6]
 }

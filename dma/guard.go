@@ -124,10 +124,12 @@ func (g *guard) accumulate(how *kernel.Combiner, mem []byte, offset int, src []b
 		if holder = lock(word, me); holder != 0 {
 			break
 		}
-		if from := src[row*rows.SrcStride+within:]; g.unmarked(at) {
-			how.ApplyRows(mem[at:], from, part)
-		} else {
+		if from := src[row*rows.SrcStride+within:]; !g.unmarked(at) {
 			g.accumulateMarked(how, mem, at, from, part)
+		} else if part.Count == 1 {
+			how.Apply(mem[at:][:part.Block], mem[at:], from)
+		} else {
+			how.ApplyRows(mem[at:], from, part)
 		}
 		order.StoreRelease(word, 0)
 		done += part.Block * part.Count

@@ -20,8 +20,8 @@ const (
 	maxBuffered = 16
 
 	// From these sizes a descriptor costs less than packing does. A NIC's spares the target's CPU.
-	longForNIC      = 1 << 10
-	longForSoftware = 4 << 10
+	longForNIC      = 4 << 10
+	longForSoftware = 16 << 10
 )
 
 // mover is a transfer that could not end within its call.

@@ -173,7 +173,7 @@ func (w *Window) On(owner Owner) *WorkerWindow {
 		if !known {
 			panic("doorbell: the Worker is of another job than the window")
 		}
-		v, _ = w.views.LoadOrStore(worker, &WorkerWindow{parts: w.parts, window: w, worker: worker, sync: s.(*WorkerSync)})
+		v, _ = w.views.LoadOrStore(worker, &WorkerWindow{parts: w.parts, window: w, worker: worker, sync: s.(*WorkerSync), counter: counter{mapping: new(mapping), published: &w.parts[0].writable}})
 	}
 	return v.(*WorkerWindow)
 }

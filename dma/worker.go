@@ -1,6 +1,8 @@
 package dma
 
 import (
+	"sync/atomic"
+
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/fifo"
@@ -13,10 +15,11 @@ import (
 // owns the buffer until the request says so; the request may be nil, and then
 // until a Flush has ended.
 type WorkerWindow struct {
-	parts  []part
-	worker *events.Worker
-	window *Window
-	sync   *WorkerSync
+	parts   []part
+	worker  *events.Worker
+	counter counter
+	window  *Window
+	sync    *WorkerSync
 
 	targets []*target          // by rank, from the first operation that needs one
 	busy    fifo.List[*target] // those with something for a Flush to wait for or report
@@ -131,11 +134,25 @@ func (v *WorkerWindow) get(rank, offset int, buf []byte, r *events.Request) erro
 // FetchAdd adds delta to the 64-bit word at offset, a multiple of 8. Its former
 // value goes to *old unless that is nil.
 func (v *WorkerWindow) FetchAdd(rank, offset int, delta uint64, old *uint64, r *events.Request) error {
-	if m := writable(v.parts, rank, offset, 8); m != nil && offset%8 == 0 && m.guard.marked(offset) && old != nil && v.instant(r) {
-		if value, done := mapped.AddWord(&m.Mapping, offset, delta); done {
+	if c := &v.counter; c.rank == rank && c.offset == offset && old != nil && c.published.Load() == c.mapping && v.instant(r) {
+		if value, done := mapped.AddWord(&c.mapping.Mapping, offset, delta); done {
 			*old = value
 			return nil
 		}
+	}
+	return v.fetchAdd(rank, offset, delta, old, r)
+}
+
+// counter is the word of the last fetch-add on mapped memory, whose checks need no repeating.
+type counter struct {
+	rank, offset int
+	mapping      *mapping
+	published    *atomic.Pointer[mapping]
+}
+
+func (v *WorkerWindow) fetchAdd(rank, offset int, delta uint64, old *uint64, r *events.Request) error {
+	if m := writable(v.parts, rank, offset, 8); m != nil && offset%8 == 0 && m.guard.marked(offset) {
+		v.counter = counter{rank, offset, m, &v.parts[rank].writable}
 	}
 	return v.Atomic(rank, offset, Atomic{Op: AtomicAdd, Operand: delta}, old, r)
 }
