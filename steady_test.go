@@ -50,7 +50,7 @@ func TestNoAllocationPerOperation(t *testing.T) {
 					event, q := Must(r.API.NewEvent(0)), Must(r.API.NewQueue("q", queue.Config{SlotSize: size}))
 					s := Must(r.API.OpenQueue(r.Ctx, r.At(1-r.Rank()), "q"))
 					at := doorbell.Strided(0, 4, doorbell.Level{Count: size / 8, Stride: 8})
-					transfers := []*dma.Transfer{dma.Put(at, at.In(data)), dma.Get(at, at.In(buf)), dma.Add(at, at.In(data), int32(2))}
+					transfers := []*dma.Transfer{dma.Put(at, at.In(data)), dma.Get(at, at.In(buf)), dma.Add(at, dma.Values[int32]{Layout: at.In(data)}, 2)}
 					if kind == Kinds[3] {
 						transfers = transfers[:2]
 					}

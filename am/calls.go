@@ -83,7 +83,7 @@ func (h *Handlers) Send(to events.Endpoint, id ID, header, data []byte, r *event
 }
 
 // Call is Send, and has the handler's reply in *reply once r is done. The memory of *reply
-// is reused if it is large enough. The handler of a cancelled call may have run.
+// is reused if it is large enough, and must not be that of data. The handler of a cancelled call may have run.
 func (h *Handlers) Call(to events.Endpoint, id ID, header, data []byte, reply *[]byte, r *events.Request) error {
 	h.worker.Enter()
 	defer h.worker.Leave()
@@ -102,7 +102,7 @@ func (h *Handlers) StartInject(to events.Endpoint, id ID, header, data []byte, r
 
 // Watch has OnLost hear of an endpoint. It is for a layer that is already using the Worker.
 func (h *Handlers) Watch(at events.Endpoint) error {
-	_, err := h.requests.To(at)
+	_, err := h.requests.Watch(at)
 	return err
 }
 

@@ -1,6 +1,9 @@
 package am
 
 import (
+	"context"
+	"fmt"
+
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
 )
@@ -9,6 +12,7 @@ import (
 type Dialer struct {
 	recent  []*Stream // by rank
 	streams map[events.Endpoint]*Stream
+	dropped map[events.Endpoint]error
 
 	// OnFail, if set, runs inside Advance when a stream has failed, which is after its
 	// peer's last message. The next use opens another.
@@ -29,8 +33,24 @@ func (d *Dialer) Known(to events.Endpoint) *Stream {
 	return nil
 }
 
-// To returns the stream to an endpoint.
-func (d *Dialer) To(to events.Endpoint) (s *Stream, err error) {
+// To returns the stream to an endpoint, for a message. It fails if that rank is known to be lost,
+// and once if the last stream dropped copies, which have no request to say so.
+func (d *Dialer) To(to events.Endpoint) (*Stream, error) {
+	if s := d.Known(to); s != nil {
+		return s, nil
+	}
+	if err := d.dropped[to]; err != nil {
+		delete(d.dropped, to)
+		return nil, fmt.Errorf("earlier messages were dropped: %w", err)
+	}
+	if node := d.mux.worker.Node(); d.streams[to] == nil && node.CheckRank(to.Rank) == nil && node.Peer(to.Rank).Err() != nil {
+		return nil, context.Cause(node.Peer(to.Rank))
+	}
+	return d.Watch(to)
+}
+
+// Watch is To for the sake of OnFail. The stream to a lost rank fails only after that one's last messages.
+func (d *Dialer) Watch(to events.Endpoint) (s *Stream, err error) {
 	if s = d.Known(to); s != nil {
 		return s, nil
 	}
@@ -39,18 +59,19 @@ func (d *Dialer) To(to events.Endpoint) (s *Stream, err error) {
 		if err != nil {
 			return nil, err
 		}
-		if d.streams == nil {
-			d.streams = make(map[events.Endpoint]*Stream)
-		}
 		d.streams[to] = s
 	}
 	d.recent = append(d.recent, make([]*Stream, max(0, to.Rank+1-len(d.recent)))...)
-	d.recent[to.Rank] = s
+	if d.dropped[to] == nil { // so that To looks
+		d.recent[to.Rank] = s
+	}
 	return s, nil
 }
 
 func (d *Dialer) failed(s *Stream) {
-	delete(d.streams, s.Peer())
+	if delete(d.streams, s.Peer()); s.dropped {
+		d.dropped[s.Peer()] = s.err
+	}
 	if d.recent[s.Peer().Rank] = nil; d.OnFail != nil {
 		d.OnFail(s)
 	}

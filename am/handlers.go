@@ -28,7 +28,7 @@ const MaxHeader = 256
 const prefixSize = 8
 
 // Handlers is the active messages of one Worker, both ways. One origin's messages
-// are handled in the order of their sending.
+// are handled in the order of their sending, but those that wait for their handler hold up no other id.
 type Handlers struct {
 	worker  *events.Worker
 	byID    []Handler // nil also while early messages wait
@@ -354,7 +354,7 @@ const (
 )
 
 func (h *Handlers) reply(to events.Endpoint, call uint32, status byte, data []byte) error {
-	s, err := h.replies.To(to)
+	s, err := h.replies.Watch(to)
 	if err != nil {
 		return err
 	}

@@ -145,8 +145,10 @@ func (m *Inbound) withdraw(err error) {
 	m.end(err)
 }
 
-// spareInbounds bounds the memory that a channel keeps after a burst.
-const spareInbounds = 1024
+// worthKeeping bounds the memory that a free list holds after a burst: many small buffers, or a few large ones.
+func worthKeeping(spares int, buffer []byte) bool {
+	return spares < 1024 && cap(buffer) <= 4<<10 || spares < 64 && cap(buffer) <= maxEager
+}
 
 func (m *Inbound) end(err error) {
 	s := m.source
@@ -155,7 +157,7 @@ func (m *Inbound) end(err error) {
 	}
 	m.Note, m.source, m.taker, m.held = nil, nil, nil, m.held[:0]
 	m.cost, m.filled, m.offered, m.announced, m.complete = 0, 0, false, false, false
-	if c := s.channel; c.mode == slotted || c.free.Len() < spareInbounds && cap(m.held) <= c.eager {
+	if c := s.channel; c.mode == slotted || worthKeeping(c.free.Len(), m.held) {
 		c.free.Put(m)
 	}
 }

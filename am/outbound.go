@@ -26,13 +26,14 @@ type Sender interface {
 
 // Outbound is a message that could not leave within its call.
 type Outbound struct {
-	stream *Stream
-	state  outboundState
-	offer  bool
-	number uint32 // of its offer
-	header []byte
-	left   int // bytes to send
-	piece  int // in each frame
+	stream  *Stream
+	state   outboundState
+	offer   bool
+	starved bool
+	number  uint32 // of its offer
+	header  []byte
+	left    int // bytes to send
+	piece   int // in each frame
 
 	data      []byte // the next of them: all, or those that are staged
 	scattered bool
@@ -223,6 +224,7 @@ func (m *Outbound) take(n uint64) bool {
 	}
 	m.state, m.left, m.piece = outboundTaken, int(n), m.stream.piece(int(n))
 	m.stream.taken.Push(&m.place)
+	m.relieve()
 	return true
 }
 
@@ -244,16 +246,13 @@ func (m *Outbound) Cancel() {
 	s.kick()
 }
 
-// spareOutbounds bounds the memory that a stream keeps after a burst.
-const spareOutbounds = 1024
-
 func (m *Outbound) finish(err error) {
 	s := m.stream
 	if m.place.Remove(); m.state >= outboundOffered {
 		delete(s.offers, m.number)
 	}
 	s.queued--
-	if m.report(err); s.free.Len() < spareOutbounds && cap(m.copied) <= s.eager {
+	if m.report(err); worthKeeping(s.free.Len(), m.copied) || s.mode == slotted && s.free.Len() == 0 {
 		s.free.Put(m)
 	}
 }
@@ -267,6 +266,7 @@ func (m *Outbound) report(err error) {
 	if m.stage != nil {
 		s.peer.mux.stages.Put(m.stage)
 	}
+	m.relieve()
 	s.copied -= m.cost
 	m.data, m.stage, m.request, m.owner, m.cost = nil, nil, nil, nil, 0
 	if events.Finish(r, err); owner != nil {

@@ -106,8 +106,10 @@ func (m *Outbound) step(polled bool, budget *int) bool {
 	case m.needsCredit() && !polled:
 		return false
 	case m.needsCredit():
-		s.stalled()
-		return m.sendOffer()
+		if !m.sendOffer() {
+			return false
+		}
+		m.starve()
 	case !m.eager():
 		return m.sendOffer()
 	default:
@@ -136,7 +138,9 @@ func (m *Outbound) sendOffer() bool {
 
 func (m *Outbound) sendFirst(budget *int) bool {
 	s := m.stream
-	m.piece = s.piece(m.left)
+	if m.stage == nil { // what an earlier try has staged must stay the first fragment
+		m.piece = s.piece(m.left)
+	}
 	kind, header, n := uint32(frameWhole), m.header, m.left
 	if n >= 2*m.piece || len(header)+n > s.link.Inline() {
 		kind, header = frameFirst, append(binary.LittleEndian.AppendUint32(s.peer.scratch[:0], uint32(n)), header...)

@@ -62,7 +62,7 @@ func (s *Shared) StartSend(to events.Endpoint, id ID, header, data []byte) *even
 }
 
 // Call is Send, and returns the handler's reply. That lies in buf if it has the capacity,
-// and in new memory otherwise. The handler of a cancelled call may have run.
+// and in new memory otherwise; buf and data must not overlap. The handler of a cancelled call may have run.
 func (s *Shared) Call(ctx context.Context, to events.Endpoint, id ID, header, data, buf []byte) ([]byte, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err

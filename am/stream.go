@@ -35,14 +35,17 @@ type Stream struct {
 	taken     fifo.List[*Outbound] // offers whose parts are due
 	retracted fifo.List[*Outbound]
 	nextOffer uint32
-	queued    int // all of those
-	copied    int // the cost of the copies among them
+	queued    int  // all of those
+	dropped   bool // it failed with copies unsent
+	copied    int  // the cost of the copies among them
 
 	pumper   events.Deferred
 	pumping  bool
 	cutAfter uint        // the Worker's polls when a message was last cut into fragments
-	stall    *time.Timer // runs from when the credits ran out
-	free     fifo.Free[Outbound]
+	starved  int         // offers for lack of credit
+	stall    *time.Timer // runs while there are any
+
+	free fifo.Free[Outbound]
 }
 
 type streamState uint8
@@ -121,7 +124,6 @@ func (s *Stream) fromReceiver(kind uint32, data []byte) error {
 		s.answer(nil)
 	case kind == frameCredit && len(data) == 4:
 		s.credits += int(binary.LittleEndian.Uint32(data))
-		s.unstall()
 	case kind == frameTake && len(data) == offerSize:
 		// An offer that is not there has been retracted.
 		if m := s.offers[binary.LittleEndian.Uint32(data)]; m != nil && !m.take(binary.LittleEndian.Uint64(data[4:])) {
@@ -148,22 +150,28 @@ func (s *Stream) answer(err error) {
 	events.Finish(r, err)
 }
 
-// stalled notes that a message has had to be offered for lack of credit. If that lasts,
-// the program may be in a deadlock, which it should hear of.
-func (s *Stream) stalled() {
-	if s.stall != nil {
-		return
+// starve notes that m has had to be offered for lack of credit. If such offers stay
+// untaken, the program may be in a deadlock, which it should hear of.
+func (m *Outbound) starve() {
+	s := m.stream
+	if m.starved, s.starved = true, s.starved+1; s.stall == nil {
+		s.stall = time.AfterFunc(events.Patience, func() {
+			s.peer.mux.worker.Node().Log.Warn("doorbell: sends wait for their receives to be posted, since the receiver holds all the unreceived messages that it can",
+				"channel", s.id, "receiver", s.Peer().String(), "bytes", window, "for", events.Patience)
+		})
+	} else if s.starved == 1 {
+		s.stall.Reset(events.Patience)
 	}
-	s.stall = time.AfterFunc(events.Patience, func() {
-		s.peer.mux.worker.Node().Log.Warn("doorbell: sends wait for their receives to be posted, since the receiver holds all the unreceived messages that it can",
-			"channel", s.id, "receiver", s.Peer().String(), "bytes", window, "for", events.Patience)
-	})
 }
 
-func (s *Stream) unstall() {
-	if s.stall != nil {
-		s.stall.Stop()
-		s.stall = nil
+// relieve follows the taking or the end of an offer.
+func (m *Outbound) relieve() {
+	if s := m.stream; m.starved {
+		if m.starved, s.starved = false, s.starved-1; s.starved == 0 {
+			s.stall.Stop()
+		} else {
+			s.stall.Reset(events.Patience)
+		}
 	}
 }
 
@@ -173,7 +181,7 @@ func (s *Stream) fail(err error) {
 		s.err = err
 	}
 	s.answer(err)
-	s.unstall()
+	s.dropped = s.copied > 0
 	for s.backlog.Front() != nil {
 		s.backlog.Front().Value.finish(err)
 	}

@@ -34,15 +34,16 @@ type slot struct {
 }
 
 type board struct {
-	group  *WorkerGroup
-	sheets []*sheet // by rank in the group
-	mine   *sheet
-	fence  bool // some member is out of reach of order.FenceOthers
-	turn   uint64
-	posted bool // this turn's value is out, and its call has not ended
-	seen   int  // how many members' values are known to be there
-	armed  bool
-	sums   [maxBoard][len(slot{}.value)]byte
+	group    *WorkerGroup
+	sheets   []*sheet // by rank in the group
+	mine     *sheet
+	fence    bool // some member is out of reach of order.FenceOthers
+	turn     uint64
+	posted   bool // this turn's value is out, and its call has not ended
+	seen     int  // how many members' values are known to be there
+	armed    bool
+	watching bool
+	sums     [maxBoard][len(slot{}.value)]byte
 	*memory
 }
 
@@ -79,10 +80,36 @@ func (b *board) begin() {
 	}
 	g.pending, g.probed, g.engine.boards = 1, true, append(g.engine.boards, b)
 	g.engine.worker.Watch((*boards)(g.engine))
-	for rank, err := range g.engine.lost {
-		if b.awaits(rank) {
+	if !b.watching || len(g.cuts) > 0 {
+		b.watch()
+	}
+	if g.err == nil && b.full() { // the others need not wait for this rank's next Advance
+		b.wake()
+	}
+}
+
+// watch opens a stream to each member, which fails when that is lost and carries the wake-ups.
+func (b *board) watch() {
+	g := b.group
+	b.watching = true
+	for i := 0; i < g.size && g.err == nil; i++ {
+		if i == g.me {
+			continue
+		}
+		if _, err := g.stream(g.at(i)); err != nil && b.awaits(g.at(i)) {
 			g.fail(err)
-			return
+		}
+	}
+}
+
+// wake follows the sight of a full board.
+func (b *board) wake() {
+	if b.fence {
+		order.Fence()
+	}
+	for i, sheet := range b.sheets {
+		if sheet.asleep.Load() != 0 && sheet.asleep.Swap(0) != 0 {
+			b.group.probe(b.group.at(i))
 		}
 	}
 }
@@ -110,16 +137,12 @@ func (b *board) full() bool {
 // finish ends the call once the board is full.
 func (b *board) finish() {
 	g := b.group
-	if b.leave(); b.fence {
-		order.Fence()
-	}
+	b.leave()
+	b.wake()
 	var err error
 	for i, sheet := range b.sheets {
 		next := &sheet.slots[g.me][(b.turn+1)%slotsEach] // the next call is likely to be as large
 		order.PrefetchLines((*[unsafe.Sizeof(slot{})]byte)(unsafe.Pointer(next))[:16+len(g.active.src)], true)
-		if sheet.asleep.Load() != 0 && sheet.asleep.Swap(0) != 0 {
-			g.probe(g.at(i))
-		}
 		if what := b.slot(i).what; what != g.header.packed() {
 			err = g.disagreement(g.at(i), signature{uint32(what >> roleShift), what % (1 << roleShift)}, "")
 		}

@@ -70,12 +70,6 @@ func (g *WorkerGroup) considerBoard() {
 			b.close()
 			return
 		}
-		// A stream to each member fails when that is lost, and carries the wake-ups.
-		for i := range g.size {
-			if i != g.me {
-				_, _ = g.engine.stream(g.at(i)) // a lost one is among Engine.lost
-			}
-		}
 		g.board, b.mine = b, b.sheets[g.me]
 	})
 }

@@ -34,7 +34,8 @@ type Op struct {
 }
 
 // The operations follow Go's operators, for overflow, NaN and -0 too. Min and Max take
-// no complex numbers, and the rest after them only integers. A logical one gives 0 or 1.
+// no complex numbers, and the rest after them only integers. A logical one gives 0 or 1
+// where it combines, so not in a group of one.
 var (
 	Sum        = Op{code: kernel.Sum}
 	Product    = Op{code: kernel.Product}

@@ -2,13 +2,16 @@ package coll_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"testing"
 	"time"
 
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/coll"
+	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/internal/either"
 	. "github.com/doorbell/doorbell/internal/testjob"
 )
@@ -162,6 +165,43 @@ func TestADeathSparesOtherGroups(t *testing.T) {
 		Says(r.Barrier(r.Ctx), doorbell.ErrPeerLost, "rank 2")
 		time.Sleep(600 * time.Millisecond) // a death fails its groups within half a second
 		OK(survivors.Barrier(r.Ctx))
+	})
+}
+
+// Rank 0 ends its connection between calls, and then during one.
+func TestAResetFailsOnlyTheCallsThatItCuts(t *testing.T) {
+	Run(t, 2, func(r *Rank) {
+		w := Must(r.NewWorker())
+		var request events.Request
+		barrier := func() error {
+			if err := w.Barrier(&request); err != nil {
+				return err
+			}
+			return w.Wait(r.Ctx, &request)
+		}
+		link := func() *events.Link { return Must(w.Link(events.Endpoint{Rank: 1 - r.Rank(), Worker: 1})) }
+		for _, calls := range []int{1, 20, 1} { // without a board, and with one
+			for range calls {
+				OK(barrier())
+			}
+			old := link()
+			if r.Sync(); r.Rank() == 0 {
+				old.Fail(errors.New("reset"))
+			}
+			OK(w.Until(r.Ctx, func() bool { return old.Err() != nil }))
+			r.Sync()
+		}
+		OK(barrier())
+		if r.Sync(); r.Rank() == 0 {
+			OK(w.World().Start(coll.Broadcast(make([]byte, 1<<20), 0), &request))
+			link().Fail(errors.New("reset"))
+			Says(w.Wait(r.Ctx, &request), doorbell.ErrBroken, "reset")
+		}
+		if r.Rank() == 1 {
+			Is(cmp.Or(w.World().Start(coll.Broadcast(make([]byte, 1<<20), 0), &request), w.Wait(r.Ctx, &request)), doorbell.ErrBroken)
+		} else {
+			_ = w.Until(Must(r.PeerContext(1)), func() bool { return false }) // it polls until rank 1 has heard, and left
+		}
 	})
 }
 

@@ -20,8 +20,8 @@ type Engine struct {
 	dialer  *am.Dialer
 	world   *WorkerGroup
 	groups  map[uint64]*WorkerGroup
-	made    uint64        // ids, of which this rank's number is the high part
-	lost    map[int]error // the ranks whose connections have failed, and may have lost messages
+	made    uint64       // ids, of which this rank's number is the high part
+	quiet   map[int]bool // the ranks that have been sent no data since their connections failed
 	invites *am.Handlers
 	probe   []byte
 	boards  []*board // with a call under way
@@ -30,7 +30,7 @@ type Engine struct {
 // NewEngine starts a Worker's collectives.
 func NewEngine(mux *am.Mux) *Engine {
 	w := mux.Worker()
-	e := &Engine{worker: w, number: w.Endpoint().Worker, groups: make(map[uint64]*WorkerGroup), lost: make(map[int]error)}
+	e := &Engine{worker: w, number: w.Endpoint().Worker, groups: make(map[uint64]*WorkerGroup), quiet: make(map[int]bool)}
 	e.dialer, e.invites = mux.Listen("collectives", am.Matched, (*arrivals)(e)), am.NewHandlers(mux, "collective handlers")
 	e.dialer.OnFail = e.disconnected
 	e.world = e.newGroup(0, team{size: w.Node().Size, me: w.Node().Rank, standIn: -1})
@@ -55,29 +55,9 @@ func (e *Engine) newID() uint64 {
 
 func (e *Engine) at(rank int) events.Endpoint { return events.Endpoint{Rank: rank, Worker: e.number} }
 
-// stream returns the way to a rank of the job.
-func (e *Engine) stream(rank int) (*am.Stream, error) {
-	if len(e.lost) > 0 && e.lost[rank] != nil {
-		return nil, e.lost[rank]
-	}
-	return e.dialer.To(e.at(rank))
-}
-
-func (e *Engine) disconnected(s *am.Stream) {
-	rank := s.Peer().Rank
-	if e.lost[rank] == nil {
-		e.lost[rank] = s.Err()
-	}
-	for _, g := range e.groups {
-		if g.awaited(rank) != nil || g.board != nil && g.board.awaits(rank) {
-			g.fail(s.Err())
-		}
-	}
-}
-
 func (e *Engine) died(d events.Death) {
 	for _, g := range e.groups {
-		if g.ranks == nil || slices.Contains(g.ranks, d.Rank) {
+		if g.has(d.Rank) {
 			g.fail(d.Err)
 		}
 	}
@@ -115,7 +95,7 @@ func (a *arrivals) take(from *events.Endpoint, encoded, data []byte) bool {
 	if g == nil {
 		return true
 	}
-	if h.role == roleNotice || !g.current(&h) || !g.agrees(&h, encoded) {
+	if h.role >= roleNotice || !g.current(&h) || !g.agrees(&h, encoded) {
 		return false
 	}
 	if h.role == roleProbe {
@@ -139,6 +119,9 @@ func (a *arrivals) Arrived(in *am.Inbound) {
 		in.Discard()
 	case h.role == roleNotice && in.Size <= hal.MinInline:
 		in.Land(in.Size, &notice{g, h.number, make([]byte, in.Size)})
+	case h.role == roleCut:
+		g.sever(in.From().Rank, h.number, fmt.Errorf("%v: %w: its connection was reset", *in.From(), hal.ErrPeerLost))
+		in.Discard()
 	case g.current(&h):
 		g.accept(&h, in)
 	default:

@@ -31,7 +31,8 @@ type WorkerGroup struct {
 	unchecked []*am.Inbound
 	early     map[int][]*am.Inbound
 
-	doom   error // another rank's reason to fail every call from doomed on
+	cuts   map[int]cutOff // by rank of the job
+	doom   error          // another rank's reason to fail every call from doomed on
 	doomed uint32
 
 	suited int // calls that would have suited a board
@@ -243,11 +244,15 @@ func (g *WorkerGroup) neighbours() (ranks []int) {
 	return ranks
 }
 
-// notify sends a notice. A rank that cannot be reached needs none.
 func (g *WorkerGroup) notify(rank int) {
+	g.tell(rank, header{number: g.doomed, role: roleNotice}, am.AppendError(nil, g.doom))
+}
+
+// tell sends news of a failure. A rank that cannot be reached needs none.
+func (g *WorkerGroup) tell(rank int, h header, data []byte) {
 	if s, err := g.engine.dialer.To(g.engine.at(rank)); err == nil {
-		h := header{group: g.header.group, number: g.doomed, role: roleNotice}
-		_ = s.Send(&am.Parcel{Header: h.append(nil), Data: am.AppendError(nil, g.doom)}, new(events.Request))
+		h.group = g.header.group
+		_ = s.Send(&am.Parcel{Header: h.append(nil), Data: data}, new(events.Request))
 	}
 }
 

@@ -23,6 +23,7 @@ const (
 	roleData   role = iota
 	roleProbe       // it carries only the signature, for the receiver to check
 	roleNotice      // the group is broken from this call on; the data is the error
+	roleCut         // messages of the sender, up to this call, may have been lost with a connection
 )
 
 // signature is what all ranks must agree on.

@@ -157,7 +157,7 @@ func (g *WorkerGroup) probe(rank int) {
 	h.role = roleProbe
 	e := g.engine
 	e.probe = append(h.append(e.probe[:0]), g.active.purpose...)
-	if s, err := e.stream(rank); err == nil && !s.InjectWith(e.probe, nil) {
+	if s, err := e.dialer.To(e.at(rank)); err == nil && !s.InjectWith(e.probe, nil) {
 		var out *am.Outbound
 		_ = s.Start(&am.Parcel{Header: e.probe}, unheeded{}, &out) // a lost rank fails the call anyway
 	}
@@ -189,7 +189,10 @@ func (s *step) start() {
 
 func (s *step) send() {
 	g := s.group
-	stream, err := g.engine.stream(s.rank)
+	stream, err := g.stream(s.rank)
+	if len(g.engine.quiet) > 0 {
+		delete(g.engine.quiet, s.rank)
+	}
 	if err == nil && !stream.InjectWith(g.wire, s.buf) {
 		g.pending++
 		err = stream.Start(&am.Parcel{Header: g.wire, Data: s.buf}, s, &s.out)
@@ -226,7 +229,7 @@ func (s *step) post() {
 	}
 	// The stream carries nothing for this step, and only fails when its rank is lost.
 	s.posted = true
-	if _, err := g.engine.stream(s.rank); err != nil {
+	if _, err := g.stream(s.rank); err != nil {
 		g.fail(err)
 	}
 }
@@ -286,7 +289,7 @@ func (s *step) Landed(_ *am.Inbound, err error) {
 		return
 	}
 	s.posted = true
-	if _, err := g.engine.stream(s.rank); err != nil {
+	if _, err := g.stream(s.rank); err != nil {
 		g.fail(err)
 	}
 }

@@ -1,5 +1,7 @@
 package coll
 
+import "slices"
+
 // team is the ranks that an algorithm runs on: a group, or a part of one.
 type team struct {
 	ranks    []int // in the job; nil for all of them
@@ -18,6 +20,9 @@ func (t *team) at(i int) int {
 	}
 	return t.ranks[i]
 }
+
+// has reports whether a rank of the job is a member of a group.
+func (t *team) has(rank int) bool { return t.ranks == nil || slices.Contains(t.ranks, rank) }
 
 // ahead returns the index that lies distance after this rank's, around the ring.
 func (t *team) ahead(distance int) int {

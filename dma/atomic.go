@@ -50,6 +50,9 @@ func (a *Atomic) check(offset, size int, access hal.Access) error {
 	if err := hal.CheckAccess(hal.OpPut, uint64(offset), uint64(a.size()), uint64(size), access); err != nil {
 		return err
 	}
+	if access == hal.DeviceAtomics && offset|7 >= size {
+		return fmt.Errorf("%w: a NIC updates whole words of 8 bytes, and that at offset %d leaves a region of %d", hal.ErrRange, offset&^7, size)
+	}
 	if offset%a.size() != 0 {
 		return fmt.Errorf("%w: an atomic at offset %d, which is no multiple of %d", hal.ErrAlign, offset, a.size())
 	}
@@ -148,6 +151,7 @@ func (op *operation) submit() {
 	} else if err := op.target.connect(0); err != nil {
 		op.finish(0, err)
 	} else {
+		op.sent = true
 		op.target.link.Submit(&op.Op)
 	}
 }
@@ -160,7 +164,7 @@ func (op *operation) mappedAtomic(m *mapping) {
 	}
 	p.locking.RUnlock()
 	if holder != 0 {
-		if err := op.waitFor(holder, func() { op.mappedAtomic(m) }); err != nil {
+		if err := op.waitFor(holder, &op.suspect, func() { op.mappedAtomic(m) }); err != nil {
 			op.finish(0, err)
 		}
 		return
@@ -182,7 +186,7 @@ func (op *operation) atomicAnswered(value uint64) {
 			op.finish(binary.LittleEndian.Uint64(op.answer[:]), nil)
 		} else if op.cancelled {
 			op.finish(0, hal.ErrCanceled)
-		} else if err := op.waitFor(holder, op.submit); err != nil {
+		} else if err := op.waitFor(holder, &op.suspect, op.submit); err != nil {
 			op.finish(0, err)
 		}
 		return

@@ -70,7 +70,7 @@ func TestHalvesOfAWordSumExactly(t *testing.T) {
 // with a get and a put. The word after those counts the ranks that are done.
 func mix(r *Rank, m either.Memory, rounds int) {
 	ones, mutex := slices.Repeat([]int64{1}, 1024), r.API.Sync().Mutex(0, 5)
-	add := dma.Add(doorbell.Strided(0, 8*1024), doorbell.Bytes(doorbell.AsBytes(ones)), int64(1))
+	add := dma.Add(doorbell.Strided(0, 8*1024), dma.ValuesOf(ones), 1)
 	for round := range rounds {
 		for range 10 {
 			m.Start(add)
@@ -145,7 +145,7 @@ func TestAHeldLockHoldsUpOnlyItsOwn(t *testing.T) {
 	Both(t, 3, func(r *Rank) {
 		win, survivors := Must(r.NewWindow(r.Ctx, size)), Must(r.API.World().Split(r.Ctx, r.Rank()%2, 0))
 		m, meet := r.API.Memory(win.At(0)), func() { OK(survivors.Start(coll.Call{}).Wait(r.Ctx)) }
-		add := dma.Add(doorbell.Strided(0, size), doorbell.Bytes(doorbell.AsBytes(slices.Repeat([]int32{1}, size/4))), int32(1))
+		add := dma.Add(doorbell.Strided(0, size), dma.ValuesOf(slices.Repeat([]int32{1}, size/4)), 1)
 		release := func() {}
 		if r.Rank() == 0 {
 			release = win.HoldLock(second, 1)
@@ -154,7 +154,7 @@ func TestAHeldLockHoldsUpOnlyItsOwn(t *testing.T) {
 		if r.Sync(); r.Rank() == 2 {
 			waiting = m.Start(add)
 			Is(Err(m.Atomic(r.Soon(), second, dma.Atomic{Op: dma.AtomicOr})), context.DeadlineExceeded)
-			Is(m.Do(r.Soon(), dma.Max[int32](doorbell.Strided(second, 4), doorbell.Bytes(make([]byte, 4)))), context.DeadlineExceeded)
+			Is(m.Do(r.Soon(), dma.Max(doorbell.Strided(second, 4), dma.ValuesOf([]int32{0}))), context.DeadlineExceeded)
 			Must(m.FetchAdd(r.Ctx, 0, 0))
 			OK(m.Get(r.Ctx, second, make([]byte, 8)))
 			Expect(!waiting.Ended(), "an accumulate went past a lock")

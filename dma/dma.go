@@ -51,7 +51,10 @@ func New(shared *events.Shared, first *WorkerSync) *Memory {
 }
 
 // Add makes a Worker known, before it uses any window.
-func (m *Memory) Add(s *WorkerSync) { m.syncs.Store(s.worker, s) }
+func (m *Memory) Add(s *WorkerSync) {
+	m.syncs.Store(s.worker, s)
+	s.worker.OnClose(func() { m.syncs.Delete(s.worker) })
+}
 
 // Sync returns the fences, notifications and mutexes of the Shared API.
 func (m *Memory) Sync() *Sync { return m.sync }
@@ -69,6 +72,7 @@ func (m *Memory) Exposed() bool {
 func (m *Memory) Close() error {
 	m.mu.Lock()
 	m.closed = true
+	m.sync.unsettled.Add(1) // so that fences go to the Worker, which refuses them
 	windows, regions := slices.Collect(maps.Keys(m.windows)), slices.Collect(maps.Keys(m.regions))
 	m.mu.Unlock()
 	for _, w := range windows {

@@ -259,7 +259,7 @@ func TestOffsetsPast32Bits(t *testing.T) {
 				}
 				at, values := doorbell.Strided(256, 4, doorbell.Level{Count: 3, Stride: 1 << 31}), doorbell.AsBytes([]int32{1, 2, 3})
 				OK(m.Do(r.Ctx, dma.Put(at, doorbell.Bytes(values))))
-				OK(m.Do(r.Ctx, dma.Add(at, doorbell.Bytes(values), int32(10))))
+				OK(m.Do(r.Ctx, dma.Add(at, dma.ValuesOf([]int32{1, 2, 3}), 10)))
 				OK(m.Do(r.Ctx, dma.Get(at, doorbell.Bytes(got))))
 				r.Sync()
 				Expect(bytes.Equal(got, doorbell.AsBytes([]int32{11, 22, 33})) && mine[1<<31+256] == 22 && mine[1<<32+256] == 33, "a stride of 2 GiB gave %v", got)

@@ -37,7 +37,7 @@ func ExampleAdd() {
 
 	matrix := dma.ViewOf[float64](win)
 	column := matrix.Shape(1, 1, doorbell.Level{Count: 3, Stride: 2})
-	_ = win.Do(ctx, 0, dma.Add(column, matrix.Layout([]float64{1, 2, 3}, 3), 2.0))
+	_ = win.Do(ctx, 0, dma.Add(column, dma.ValuesOf([]float64{1, 2, 3}), 2))
 	fmt.Println(matrix.Local())
 	// Output: [0 2 0 4 0 6]
 }

@@ -2,6 +2,7 @@ package dma
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 
 	"github.com/doorbell/doorbell/events"
@@ -26,10 +27,18 @@ type flush struct {
 	sync    *WorkerSync
 	request *events.Request
 	marks   []mark
-	fence   bool
+	purpose purpose
 	left    int
 	err     error
 }
+
+type purpose uint8
+
+const (
+	forFlush purpose = iota
+	forFence
+	forNotify // a fence that also fails if a write before it is cancelled
+)
 
 // failure is the errors on a target that no flush has reported. It keeps the one
 // of the earliest operation, and how far the others reach.
@@ -64,6 +73,16 @@ func (t *target) settle(m *mark, err error) {
 	t.pass()
 }
 
+var errSpoiled = fmt.Errorf("%w: a write before the notification was cancelled", hal.ErrInvalid)
+
+// spoil notes that the write at m has been cancelled.
+func (t *target) spoil(m *mark) {
+	if t.order.Front().Value.number > t.spoiled[1] || m.number < t.spoiled[0] {
+		t.spoiled[0] = m.number
+	}
+	t.spoiled[1] = t.marks
+}
+
 // pass lets the flushes at the front of the order go by.
 func (t *target) pass() {
 	reported := uint64(0)
@@ -71,9 +90,12 @@ func (t *target) pass() {
 		m := e.Value
 		if e.Remove(); t.failure.err != nil && t.failure.first < m.number {
 			reported = m.number
-			if !m.flush.fence || !t.view.window.closed.Load() { // a closed window is no concern of a fence's
+			if m.flush.purpose == forFlush || !t.view.window.closed.Load() { // a closed window is no concern of a fence's
 				m.flush.err = cmp.Or(m.flush.err, t.failure.err)
 			}
+		}
+		if m.flush.purpose == forNotify && t.spoiled[0] < m.number && m.number <= t.spoiled[1] {
+			m.flush.err = cmp.Or(m.flush.err, errSpoiled)
 		}
 		m.flush.passed()
 	}
@@ -123,7 +145,7 @@ func (v *WorkerWindow) flush(rank int, r *events.Request) error {
 	}
 	v.worker.Enter()
 	defer v.worker.Leave()
-	f, err := v.sync.newFlush(false, r)
+	f, err := v.sync.newFlush(forFlush, r)
 	if err != nil {
 		return err
 	}
@@ -142,7 +164,7 @@ func (v *WorkerWindow) flush(rank int, r *events.Request) error {
 	return nil
 }
 
-func (s *WorkerSync) newFlush(fence bool, r *events.Request) (*flush, error) {
+func (s *WorkerSync) newFlush(purpose purpose, r *events.Request) (*flush, error) {
 	f := s.flushes.Get()
 	if f == nil {
 		f = &flush{sync: s}
@@ -150,7 +172,7 @@ func (s *WorkerSync) newFlush(fence bool, r *events.Request) (*flush, error) {
 	if err := events.Begin(s.worker, r, f); err != nil {
 		return nil, err
 	}
-	f.request, f.fence, f.marks = r, fence, f.marks[:0]
+	f.request, f.purpose, f.marks = r, purpose, f.marks[:0]
 	return f, nil
 }
 

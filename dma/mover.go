@@ -3,6 +3,7 @@ package dma
 import (
 	"cmp"
 	"encoding/binary"
+	"slices"
 
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
@@ -53,6 +54,7 @@ type piece struct {
 	ended     bool // a get waits for those before it, since the buffers are unpacked in order
 	cancelled bool
 	blocked   bool // an accumulate waits to be sent again
+	suspect   uint64
 	answer    [accumulateReplySize]byte
 }
 
@@ -104,7 +106,7 @@ func (m *mover) goOnMapped(mapping *mapping) {
 	case holder == 0:
 		m.op.finish(0, nil)
 	default:
-		if err := m.op.waitFor(holder, func() { m.goOnMapped(mapping) }); err != nil {
+		if err := m.op.waitFor(holder, &m.op.suspect, func() { m.goOnMapped(mapping) }); err != nil {
 			m.fail(err)
 		}
 	}
@@ -136,7 +138,7 @@ func (m *mover) cut() *piece {
 		p = new(piece)
 		p.Owner, p.place.Value = p, p
 	}
-	p.mover, p.ended, p.cancelled = m, false, false
+	p.mover, p.ended, p.cancelled, p.suspect, m.op.sent = m, false, false, 0, true
 	m.pieces.Push(&p.place)
 	m.count++
 
@@ -155,14 +157,12 @@ func (m *mover) cut() *piece {
 	}
 	m.buffered++
 	room := m.op.target.link.Inline()
-	if len(p.buffer) < room+room/4 {
-		p.buffer = make([]byte, room+room/4)
-	}
 	var data []byte
 	if plain {
 		p.size = min(there.Block, room)
 		m.remote.Skip(p.size)
-		data, d.Data = p.buffer[:p.size], p.buffer[:p.size]
+		data = p.reserve(p.size)
+		d.Data = data
 	} else {
 		data = m.request(p, room)
 	}
@@ -174,12 +174,17 @@ func (m *mover) cut() *piece {
 	return p
 }
 
+func (p *piece) reserve(n int) []byte {
+	p.buffer = slices.Grow(p.buffer[:0], n)[:n]
+	return p.buffer
+}
+
 // request makes p a request for as many runs as fit, and returns where their data goes.
 func (m *mover) request(p *piece, room int) (data []byte) {
-	// A get's runs share no message with its data, and the buffer has room for a quarter more.
+	// A get's runs share no message with its data.
 	dataRoom, element := room-requestHeader, m.how.Type.Size()
 	p.size, m.runs = 0, m.runs[:0]
-	for m.remote.Left() > 0 && requestHeader+len(m.runs)+runSize <= room/4 {
+	for m.remote.Left() > 0 && requestHeader+len(m.runs)+runSize <= room {
 		left := dataRoom - p.size
 		if m.kind != transferGet {
 			left -= len(m.runs) + runSize
@@ -195,7 +200,7 @@ func (m *mover) request(p *piece, room int) (data []byte) {
 		m.remote.Skip(run.Count * run.Block)
 	}
 	d := &p.Desc[0]
-	d.Op, d.Data = hal.OpServe, append(appendHeader(p.buffer[:0], m.kind, &m.how, len(m.runs)/runSize), m.runs...)
+	d.Op, d.Data = hal.OpServe, append(appendHeader(p.reserve(requestHeader + len(m.runs) + p.size)[:0], m.kind, &m.how, len(m.runs)/runSize), m.runs...)
 	data = p.buffer[len(d.Data):][:p.size]
 	if m.kind == transferGet {
 		d.Reply = data
@@ -223,7 +228,7 @@ func (p *piece) Complete(_ uint64, err error) {
 	m := p.mover
 	if holder := binary.LittleEndian.Uint64(p.answer[8:]); err == nil && m.kind == transferAccumulate && holder != 0 {
 		setDone(p.Desc[0].Data, binary.LittleEndian.Uint64(p.answer[:]))
-		p.blocked, err = true, m.op.waitFor(holder, m.retry)
+		p.blocked, err = true, m.op.waitFor(holder, &p.suspect, m.retry)
 	} else {
 		p.ended = true
 	}
@@ -289,5 +294,7 @@ func (m *mover) fail(err error) {
 
 func (m *mover) recycle(v *WorkerWindow) {
 	*m = mover{runs: m.runs}
-	v.sync.movers.Put(m)
+	if v.sync.movers.Len() < 16*maxPieces {
+		v.sync.movers.Put(m)
+	}
 }

@@ -62,7 +62,12 @@ func (c *chain) name(m *WorkerMutex, ticket uint64, how byte) {
 }
 
 func (c *chain) ask(id am.ID, next func(*chain, error)) {
-	c.then(next, c.sync.messages.StartCall(c.mutex.home, id, c.header[:], nil, &c.reply, &c.step))
+	messages := c.sync.messages
+	err := messages.StartCall(c.mutex.home, id, c.header[:], nil, &c.reply, &c.step)
+	if id == handleUnlock && errors.Is(err, hal.ErrFull) { // the Locks that wait for it have taken all the calls
+		err = messages.StartInject(c.mutex.home, id, c.header[:], nil, &c.step)
+	}
+	c.then(next, err)
 }
 
 // locked takes the answer to a Lock: nothing, or the error of the holder that was lost.
@@ -101,7 +106,7 @@ func (m *WorkerMutex) Unlock(r *events.Request) error {
 	}
 	c.name(m, m.ticket, plainly)
 	m.ticket = 0
-	c.afterFence(allRanks, func(c *chain, err error) {
+	c.afterFence(forFence, allRanks, func(c *chain, err error) {
 		c.err = err
 		c.ask(handleUnlock, func(c *chain, err error) {
 			if err != nil {

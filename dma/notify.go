@@ -2,24 +2,46 @@ package dma
 
 import (
 	"cmp"
+	"container/heap"
 
 	"github.com/doorbell/doorbell/am"
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
-	"github.com/doorbell/doorbell/internal/fifo"
 )
 
 // notifications is those from one rank.
 type notifications struct {
 	count   uint64
-	waiting fifo.List[*notifyWait]
+	waiting waits
+}
+
+// waits is a heap, with the wait for the lowest count first.
+type waits []*notifyWait
+
+func (h waits) Len() int           { return len(h) }
+func (h waits) Less(i, j int) bool { return h[i].count < h[j].count }
+
+func (h waits) Swap(i, j int) {
+	h[i], h[j] = h[j], h[i]
+	h[i].index, h[j].index = i, j
+}
+
+func (h *waits) Push(x any) {
+	w := x.(*notifyWait)
+	w.among, w.index, *h = h, len(*h), append(*h, w)
+}
+
+func (h *waits) Pop() any {
+	*h = (*h)[:len(*h)-1]
+	return nil
 }
 
 type notifyWait struct {
 	sync    *WorkerSync
 	count   uint64
 	request *events.Request
-	place   fifo.Elem[*notifyWait]
+	among   *waits
+	index   int
 }
 
 func (s *WorkerSync) at(rank int) events.Endpoint {
@@ -28,7 +50,7 @@ func (s *WorkerSync) at(rank int) events.Endpoint {
 
 // Notify raises that rank's count of this one's notifications, once the earlier puts and
 // accumulates to it are visible there. The request is done when the notification is on its
-// way. If one of those has failed, so does Notify, and the count stays.
+// way. If one of those fails or is cancelled meanwhile, Notify fails, and the count stays.
 func (s *WorkerSync) Notify(rank int, r *events.Request) error {
 	if err := s.worker.Node().CheckRank(rank); err != nil {
 		return err
@@ -38,7 +60,7 @@ func (s *WorkerSync) Notify(rank int, r *events.Request) error {
 	c, err := s.newChain(r, (*chain).cancelNotify)
 	if err == nil {
 		c.rank = rank
-		c.afterFence(rank, (*chain).sendNotify)
+		c.afterFence(forNotify, rank, (*chain).sendNotify)
 	}
 	return err
 }
@@ -85,7 +107,6 @@ func (s *WorkerSync) WaitNotified(rank int, count uint64, r *events.Request) err
 	w := s.waits.Get()
 	if w == nil {
 		w = &notifyWait{sync: s}
-		w.place.Value = w
 	}
 	if err := events.Begin(s.worker, r, w); err != nil {
 		return err
@@ -95,7 +116,7 @@ func (s *WorkerSync) WaitNotified(rank int, count uint64, r *events.Request) err
 	} else if err := s.messages.Watch(s.at(rank)); err != nil {
 		w.finish(err)
 	} else {
-		s.from(rank).waiting.Push(&w.place)
+		heap.Push(&s.from(rank).waiting, w)
 	}
 	return nil
 }
@@ -103,18 +124,15 @@ func (s *WorkerSync) WaitNotified(rank int, count uint64, r *events.Request) err
 func (s *WorkerSync) notifiedBy(m *am.Message) error {
 	n := s.from(m.From.Rank)
 	n.count++
-	for e := n.waiting.Front(); e != nil; {
-		w := e.Value
-		if e = e.Next(); w.count <= n.count {
-			w.finish(nil)
-		}
+	for len(n.waiting) > 0 && n.waiting[0].count <= n.count {
+		n.waiting[0].finish(nil)
 	}
 	return nil
 }
 
 func (s *WorkerSync) notifierLost(at events.Endpoint, err error) {
-	for n := s.notified[at.Rank]; n != nil && at == s.at(at.Rank) && n.waiting.Front() != nil; {
-		n.waiting.Front().Value.finish(err)
+	for n := s.notified[at.Rank]; n != nil && at == s.at(at.Rank) && len(n.waiting) > 0; {
+		n.waiting[0].finish(err)
 	}
 }
 
@@ -123,8 +141,10 @@ func (w *notifyWait) Cancel() { w.finish(hal.ErrCanceled) }
 
 func (w *notifyWait) finish(err error) {
 	r := w.request
-	w.request = nil
-	w.place.Remove()
+	if w.among != nil {
+		heap.Remove(w.among, w.index)
+	}
+	w.request, w.among = nil, nil
 	w.sync.waits.Put(w)
 	events.Finish(r, err)
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/fifo"
+	"github.com/doorbell/doorbell/internal/kernel"
 	"github.com/doorbell/doorbell/internal/mapped"
 )
 
@@ -41,6 +42,7 @@ type target struct {
 	order   fifo.List[*mark] // flushed operations and flushes, the oldest first
 	marks   uint64
 	failure failure
+	spoiled [2]uint64          // marks after the first, up to the second, were behind a write when it was cancelled
 	place   fifo.Elem[*target] // among the view's busy ones
 	fenced  fifo.Elem[*target] // and among its Worker's
 }
@@ -57,8 +59,10 @@ type operation struct {
 	mover     *mover // set for a transfer
 	asked     [atomicRequestSize]byte
 	answer    [atomicReplySize]byte
+	suspect   uint64
 	pause     *time.Timer // set while it waits for a lock of the guard
 	cancelled bool
+	sent      bool // some of it has been submitted
 }
 
 func (v *WorkerWindow) target(rank int) *target {
@@ -102,7 +106,7 @@ func (v *WorkerWindow) begin(a *access, m *mover, r *events.Request) error {
 	}
 	v.pending++
 	t := v.target(a.rank)
-	if op.access, op.target, op.request, op.mover = *a, t, r, m; a.flushed {
+	if op.access, op.target, op.request, op.mover, op.suspect = *a, t, r, m, 0; a.flushed {
 		t.append(&op.mark)
 	}
 	if remote := t.part.remote.Load(); remote != nil {
@@ -210,6 +214,7 @@ func (op *operation) launch(remote *hal.Remote, lazy bool) {
 	if op.op == hal.OpPut && d.Flags&hal.Signals != 0 && lazy {
 		d.Flags, t.lazy = d.Flags|hal.Lazy, true
 	}
+	op.sent = remote.Mapping == nil
 	t.link.Submit(&op.Op)
 }
 
@@ -230,19 +235,55 @@ func (op *operation) finish(value uint64, err error) {
 	if op.old != nil && err == nil {
 		*op.old = value
 	}
-	flushed := op.flushed
+	flushed, cancelled := op.flushed, errors.Is(err, hal.ErrCanceled)
+	wrote := cancelled && op.writes()
 	if op.mover != nil {
 		op.mover.recycle(t.view)
 	}
-	op.access, op.Desc[0], op.request, op.mover, op.cancelled = access{}, hal.Descriptor{}, nil, nil, false
+	if wrote && flushed {
+		t.spoil(&op.mark)
+	}
+	if remote := t.part.remote.Load(); wrote && op.sent && remote != nil {
+		op.linger(remote)
+		events.Finish(r, err)
+		return
+	}
+	if op.op == hal.OpServe {
+		err = nil
+	}
+	op.access, op.Desc[0], op.request, op.mover, op.cancelled, op.sent = access{}, hal.Descriptor{}, nil, nil, false, false
 	t.view.pending--
 	t.view.ops.Put(op)
-	if flushed && errors.Is(err, hal.ErrCanceled) && !t.view.window.closed.Load() {
+	if flushed && cancelled && !t.view.window.closed.Load() {
 		t.settle(&op.mark, nil) // whoever cancelled it knows
 	} else if flushed {
 		t.settle(&op.mark, err)
 	}
 	events.Finish(r, err)
+}
+
+func (op *operation) writes() bool {
+	if op.mover != nil {
+		return op.mover.kind != transferGet
+	}
+	return op.op == hal.OpPut || op.op == hal.OpFetchAdd
+}
+
+// linger keeps the place of a cancelled write, whose bytes may still be on their way, until an
+// empty request has followed them. So none lands after a flush, or under a mutex's next holder.
+func (op *operation) linger(remote *hal.Remote) {
+	if v := op.target.view; !op.flushed {
+		if op.target.append(&op.mark); v == v.window.shared {
+			v.window.unsettle(1)
+		}
+	}
+	op.access, op.request, op.mover, op.cancelled = access{op: hal.OpServe, flushed: true}, nil, nil, false
+	op.Desc[0] = hal.Descriptor{Op: hal.OpServe, Flags: hal.SignalRemote, Remote: remote, Data: appendHeader(op.asked[:0], transferGet, new(kernel.Combiner), 0)}
+	if link := op.target.link; link.Err() == nil {
+		link.Submit(&op.Op)
+	} else {
+		op.finish(0, nil)
+	}
 }
 
 // Cancel implements events.Canceler.
@@ -264,12 +305,16 @@ func (op *operation) Cancel() {
 // retryAfter is about the time for which a holder that has lost its core may be gone.
 const retryAfter = 50 * time.Microsecond
 
-// waitFor has retry run in a moment, unless the holder of a lock will never give it back.
-func (op *operation) waitFor(holder uint64, retry func()) error {
+// waitFor has retry run in a moment, unless the holder of a lock will never give it back. A
+// holder may have done so just before it left, so it first only becomes the suspect.
+func (op *operation) waitFor(holder uint64, suspect *uint64, retry func()) error {
 	worker := op.target.view.worker
-	if err := holderLost(worker.Node(), holder); err != nil {
+	if err := holderLost(worker.Node(), holder); err != nil && *suspect == holder {
 		return op.target.part.blame(err)
-	} else if op.pause != nil {
+	} else if err != nil {
+		*suspect = holder
+	}
+	if op.pause != nil {
 		return nil
 	}
 	var pause *time.Timer

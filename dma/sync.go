@@ -48,13 +48,14 @@ func NewWorkerSync(mux *am.Mux) *WorkerSync {
 		s.notifierLost(at, err)
 		s.lockerLost(at, err)
 	}
+	s.worker.OnClose(func() { s.pieces, s.movers = fifo.Free[piece]{}, fifo.Free[mover]{} }) // a window may keep s
 	return s
 }
 
 var errNoRequest = fmt.Errorf("%w: the call needs a request", hal.ErrInvalid)
 
-// Fence is a Flush to that rank on every window and region. With nothing under way it
-// sends nothing, and ends within its call.
+// Fence is a Flush to that rank on every window and region, and reports their errors in place of a
+// later Flush. With nothing under way it sends nothing, and ends within its call.
 func (s *WorkerSync) Fence(rank int, r *events.Request) error {
 	if err := s.worker.Node().CheckRank(rank); err != nil {
 		return err
@@ -71,15 +72,15 @@ func (s *WorkerSync) enterFence(rank int, r *events.Request) error {
 	}
 	s.worker.Enter()
 	defer s.worker.Leave()
-	return s.fence(rank, r)
+	return s.fence(forFence, rank, r)
 }
 
-func (s *WorkerSync) fence(rank int, r *events.Request) error {
+func (s *WorkerSync) fence(purpose purpose, rank int, r *events.Request) error {
 	order.Fence() // for what went through mapped memory
 	if s.busy.Front() == nil && events.Instant(r) && !s.worker.Closed() {
 		return nil
 	}
-	f, err := s.newFlush(true, r)
+	f, err := s.newFlush(purpose, r)
 	if err != nil {
 		return err
 	}
@@ -136,9 +137,9 @@ func (c *chain) then(next func(*chain, error), err error) {
 }
 
 // afterFence has next follow a fence, at once if nothing is under way.
-func (c *chain) afterFence(rank int, next func(*chain, error)) {
+func (c *chain) afterFence(purpose purpose, rank int, next func(*chain, error)) {
 	if c.sync.busy.Front() != nil {
-		c.then(next, c.sync.fence(rank, &c.step))
+		c.then(next, c.sync.fence(purpose, rank, &c.step))
 		return
 	}
 	order.Fence()

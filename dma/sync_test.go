@@ -27,7 +27,7 @@ func TestFenceCoversEveryWindowAndOnlyItsRank(t *testing.T) {
 			release = win.HoldLock(0, 2)
 		}
 		if r.Sync(); r.Rank() == 0 {
-			stuck := r.API.Memory(win.At(2)).Start(dma.Add(doorbell.Strided(0, 8), doorbell.Bytes(doorbell.AsBytes([]int{9})), 1))
+			stuck := r.API.Memory(win.At(2)).Start(dma.Add(doorbell.Strided(0, 8), dma.ValuesOf([]int{9}), 1))
 			OK(errors.Join(r.API.Memory(win.At(1)).PostPut(0, Pattern(size, 1)), r.API.Memory(heaps[1]).PostPut(0, Pattern(size, 2)), s.Fence(1).Wait(r.Ctx)))
 			Is(s.FenceAll().Wait(r.Soon()), context.DeadlineExceeded)
 			Expect(!stuck.Ended(), "cancelling a fence ended an operation")
@@ -78,6 +78,39 @@ func TestAFailedPutIsNeverNotified(t *testing.T) {
 		Says(s.WaitNotified(1, 2).Wait(r.Ctx), doorbell.ErrPeerLost, "rank 1")
 		OK(s.WaitNotified(1, 1).Wait(r.Ctx))
 		Is(s.WaitNotified(2, 1).Wait(r.Ctx), doorbell.ErrRange)
+	})
+}
+
+// The owner of the memory is stopped, so rank 0's put is on its way when it is cancelled.
+func TestACancelledPutNeverLandsUnderTheNextHolder(t *testing.T) {
+	const size = 1 << 20
+	Processes(t, 3, func(r *Rank) {
+		mine, all := r.Expose("registered", size)
+		s := r.Job.Sync()
+		mutex := s.Mutex(0, 1)
+		if OK(all[1].Get(r.Ctx, 0, make([]byte, 1))); r.Rank() == 0 {
+			OK(mutex.Lock(r.Ctx))
+		}
+		switch r.SyncBeforeFault(); r.Rank() {
+		case 0:
+			r.Procs[1].Stop()
+			put, notify := all[1].StartPut(0, bytes.Repeat([]byte{'A'}, size)), s.StartNotify(1)
+			err, unlock := put.Wait(r.Soon()), mutex.StartUnlock()
+			<-r.Soon().Done()
+			r.Procs[1].Continue()
+			OK(unlock.Wait(r.Ctx))
+			Expect((notify.Wait(r.Ctx) == nil) == (err == nil), "the put ended with %v, and its notification with %v", err, notify.Err())
+		case 2:
+			OK(mutex.Lock(r.Ctx))
+			for at := 0; at < size; at += size / 16 {
+				all[1].StartPut(at, []byte{'B'})
+			}
+			OK(mutex.Unlock(r.Ctx))
+		}
+		r.Sync()
+		<-r.Soon().Done()
+		Expect(r.Rank() != 1 || bytes.Count(mine, []byte{'B'}) == 16, "%d of the next holder's 16 bytes are left", bytes.Count(mine, []byte{'B'}))
+		r.Sync()
 	})
 }
 
@@ -183,7 +216,7 @@ func TestClosingEndsTheWaits(t *testing.T) {
 		OK(s.Mutex(0, 0).Lock().Wait(r.Ctx))
 		waits := []either.Pending{s.Mutex(0, 0).Lock(), s.WaitNotified(0, 1)}
 		OK(r.Close())
-		for _, p := range append(waits, s.Notify(0), s.Mutex(0, 1).Lock()) {
+		for _, p := range append(waits, s.Notify(0), s.Mutex(0, 1).Lock(), s.FenceAll()) {
 			Is(p.Wait(r.Ctx), doorbell.ErrClosed)
 		}
 	})

@@ -49,11 +49,18 @@ type Ordered interface {
 	~int | ~int32 | ~int64 | ~uint | ~uint32 | ~uint64 | ~float32 | ~float64
 }
 
+// Values is a Layout whose bytes are numbers of type T. [ValuesOf] and View.Values make one from a
+// slice, so that an accumulate cannot mistake its type.
+type Values[T Number] struct{ Layout layout.Layout }
+
+// ValuesOf returns all of a slice.
+func ValuesOf[T Number](values []T) Values[T] { return Values[T]{layout.Bytes(kernel.Bytes(values))} }
+
 // Add returns the accumulate target += scale × from. Like the others, it is atomic for each element,
-// against accumulates and atomics. The blocks on both sides are whole elements, and those at the
+// against accumulates and atomics on the same region. The blocks on both sides are whole elements, and those at the
 // target start at multiples of an element's size.
-func Add[T Element](at layout.Shape, from layout.Layout, scale T) *Transfer {
-	return &Transfer{transferAccumulate, scaled(scale), at, from}
+func Add[T Element](at layout.Shape, from Values[T], scale T) *Transfer {
+	return &Transfer{transferAccumulate, scaled(scale), at, from.Layout}
 }
 
 func scaled[T Element](scale T) kernel.Combiner {
@@ -66,18 +73,18 @@ func scaled[T Element](scale T) kernel.Combiner {
 }
 
 // Min returns the accumulate target = min(target, from), with Go's rules for NaN.
-func Min[T Ordered](at layout.Shape, from layout.Layout) *Transfer {
-	return &Transfer{transferAccumulate, kernel.Combiner{Op: kernel.Min, Type: kernel.TypeOf[T]()}, at, from}
+func Min[T Ordered](at layout.Shape, from Values[T]) *Transfer {
+	return &Transfer{transferAccumulate, kernel.Combiner{Op: kernel.Min, Type: kernel.TypeOf[T]()}, at, from.Layout}
 }
 
 // Max returns the accumulate target = max(target, from).
-func Max[T Ordered](at layout.Shape, from layout.Layout) *Transfer {
-	return &Transfer{transferAccumulate, kernel.Combiner{Op: kernel.Max, Type: kernel.TypeOf[T]()}, at, from}
+func Max[T Ordered](at layout.Shape, from Values[T]) *Transfer {
+	return &Transfer{transferAccumulate, kernel.Combiner{Op: kernel.Max, Type: kernel.TypeOf[T]()}, at, from.Layout}
 }
 
 // Replace returns the accumulate target = from. Unlike a put, it is atomic for each element.
-func Replace[T Element](at layout.Shape, from layout.Layout) *Transfer {
-	return &Transfer{transferAccumulate, kernel.Combiner{Op: kernel.Replace, Type: kernel.TypeOf[T]()}, at, from}
+func Replace[T Element](at layout.Shape, from Values[T]) *Transfer {
+	return &Transfer{transferAccumulate, kernel.Combiner{Op: kernel.Replace, Type: kernel.TypeOf[T]()}, at, from.Layout}
 }
 
 // check returns the error, if any, of running t on p.
@@ -87,8 +94,8 @@ func (t *Transfer) check(p *part) error {
 		op = hal.OpGet
 	}
 	switch {
-	case t.remote.Err() != nil || t.local.Err() != nil:
-		return cmp.Or(t.remote.Err(), t.local.Err())
+	case t.remote.Check() != nil || t.local.Err() != nil:
+		return cmp.Or(t.remote.Check(), t.local.Err())
 	case t.remote.Size() != t.local.Size():
 		return fmt.Errorf("%w: a shape of %d bytes at the target, and a layout of %d here", hal.ErrInvalid, t.remote.Size(), t.local.Size())
 	case t.remote.End() > p.size:

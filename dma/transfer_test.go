@@ -11,6 +11,7 @@ import (
 
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/dma"
+	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/either"
 	. "github.com/doorbell/doorbell/internal/testjob"
@@ -59,10 +60,13 @@ type accumulator struct {
 	plain    func(dst, src []byte)
 }
 
-func accumulatorOf[T dma.Element](transfer func(doorbell.Shape, doorbell.Layout) *dma.Transfer, f func(dst, src T) T) accumulator {
+func accumulatorOf[T dma.Element](transfer func(doorbell.Shape, dma.Values[T]) *dma.Transfer, f func(dst, src T) T) accumulator {
 	pair := make([]T, 2)
 	dst, src := doorbell.AsBytes(pair[:1]), doorbell.AsBytes(pair[1:])
-	return accumulator{len(dst), transfer, func(d, s []byte) {
+	typed := func(at doorbell.Shape, from doorbell.Layout) *dma.Transfer {
+		return transfer(at, dma.Values[T]{Layout: from})
+	}
+	return accumulator{len(dst), typed, func(d, s []byte) {
 		copy(dst, d)
 		copy(src, s)
 		pair[0] = f(pair[0], pair[1])
@@ -71,7 +75,7 @@ func accumulatorOf[T dma.Element](transfer func(doorbell.Shape, doorbell.Layout)
 }
 
 func adder[T dma.Element](scale T) accumulator {
-	return accumulatorOf(func(at doorbell.Shape, from doorbell.Layout) *dma.Transfer { return dma.Add(at, from, scale) },
+	return accumulatorOf(func(at doorbell.Shape, from dma.Values[T]) *dma.Transfer { return dma.Add(at, from, scale) },
 		func(dst, src T) T { return dst + T(scale*src) })
 }
 
@@ -202,10 +206,11 @@ func TestWrongTransfersMoveNothing(t *testing.T) {
 			{dma.Put(doorbell.Strided(0, 8, level{Count: 2, Stride: 7}), some), doorbell.ErrInvalid},
 			{dma.Put(doorbell.Pieces(doorbell.Piece{Offset: 7, Len: 8}, doorbell.Piece{Len: 8}), some), doorbell.ErrInvalid},
 			{dma.Get(doorbell.Strided(0, 16), doorbell.List(buf[:8], buf[7:15])), doorbell.ErrInvalid},
+			{dma.Put(doorbell.List(buf[:16]).Shape, some), doorbell.ErrInvalid},
 			{dma.Get(doorbell.Strided(0, 17), some), doorbell.ErrInvalid},
 			{dma.Put(doorbell.Strided(0, 16, make([]level, 9)...), some), doorbell.ErrTooLarge},
-			{dma.Add(doorbell.Strided(4, 16), some, 1.0), misaligned},
-			{dma.Max[int32](doorbell.Strided(0, 16), doorbell.List(buf[:6], buf[:10])), misaligned},
+			{dma.Add(doorbell.Strided(4, 16), dma.ValuesOf([]float64{1, 1}), 1), misaligned},
+			{dma.Max(doorbell.Strided(0, 16), dma.Values[int32]{Layout: doorbell.List(buf[:6], buf[:10])}), misaligned},
 		} {
 			Is(m.Do(r.Ctx, c.transfer), c.want)
 		}
@@ -233,7 +238,7 @@ func TestTransfersOnReadOnlyAndWithdrawnRegions(t *testing.T) {
 					Is(m.Do(r.Ctx, dma.Get(at, doorbell.Bytes(make([]byte, 16)))), refusal)
 				}
 				Is(m.Do(r.Ctx, dma.Put(at, doorbell.Bytes(Pattern(16, 1)))), refusal)
-				Is(m.Do(r.Ctx, dma.Add(at, doorbell.Bytes(buf), 1)), refusal)
+				Is(m.Do(r.Ctx, dma.Add(at, dma.ValuesOf([]int{1, 1}), 1)), refusal)
 				Is(Err(m.Atomic(r.Ctx, 16, dma.Atomic{Op: dma.AtomicSwap})), refusal)
 				Expect(buf[8] == 7 && region.Bytes()[16] == 7, "got %v from %v", buf, region.Bytes())
 			}
@@ -262,12 +267,33 @@ func TestACancelledTransferLetsGoOfItsMemory(t *testing.T) {
 	})
 }
 
+func TestSmallAccumulatesTakeLittleMemory(t *testing.T) {
+	Run(t, 1, func(r *Rank) {
+		mine, all := r.Expose("registered", 8)
+		w, add := Must(r.NewWorker()), dma.Add(doorbell.Strided(0, 8), dma.ValuesOf([]int{1}), 1)
+		var flushed events.Request
+		flush := func() {
+			OK(all[0].On(w).Flush(&flushed))
+			OK(w.Wait(r.Ctx, &flushed))
+		}
+		OK(all[0].On(w).Start(add, nil))
+		flush()
+		before := Heap()
+		for range 2000 {
+			OK(all[0].On(w).Start(add, nil))
+		}
+		Expect(Heap()-before < 16<<20, "2,000 accumulates of 8 bytes hold %d MiB", (Heap()-before)>>20)
+		flush()
+		Expect(Must(dma.Elements[int](mine))[0] == 2001, "the sum is wrong")
+	})
+}
+
 func TestTypedViews(t *testing.T) {
 	Run(t, 2, func(r *Rank) {
 		win, other := Must(r.NewWindow(r.Ctx, 50)), 1-r.Rank()
 		v, got := dma.ViewOf[int32](win), make([]int32, 4)
 		OK(v.Put(r.Ctx, other, 1, []int32{1, 2, 3}))
-		OK(win.Do(r.Ctx, other, dma.Add(v.Shape(2, 1, doorbell.Level{Count: 2, Stride: 9}), v.Layout([]int32{10, 0, 20}, 1, doorbell.Level{Count: 2, Stride: 2}), int32(-1))))
+		OK(win.Do(r.Ctx, other, dma.Add(v.Shape(2, 1, doorbell.Level{Count: 2, Stride: 9}), v.Values([]int32{10, 0, 20}, 1, doorbell.Level{Count: 2, Stride: 2}), -1)))
 		Expect(Must(dma.Update(r.Ctx, v, other, 2, dma.AtomicCompareSwap, -5, -8)) == -8, "a negative word came back wrong")
 		OK(v.Get(r.Ctx, other, 0, got))
 		r.Sync()

@@ -15,7 +15,7 @@ import (
 type Number = kernel.Number
 
 // View is a window as an array of numbers on each rank. Indexes, runs and strides count elements.
-// Its Shape and Layout serve any Transfer, through a Worker too.
+// Its Shape and Values serve any Transfer, through a Worker too.
 type View[T Number] struct{ Window *Window }
 
 // ViewOf returns the window as numbers of type T.
@@ -73,10 +73,9 @@ func (v View[T]) Shape(index, run int, levels ...layout.Level) layout.Shape {
 	return layout.Strided(v.bytes(index), v.bytes(run), inBytes...)
 }
 
-// Layout returns the elements of values that run and levels name, as for Shape. With no levels and
-// a run of len(values), it is all of them.
-func (v View[T]) Layout(values []T, run int, levels ...layout.Level) layout.Layout {
-	return v.Shape(0, run, levels...).In(kernel.Bytes(values))
+// Values returns the elements of a slice that run and levels name, as for Shape.
+func (v View[T]) Values(values []T, run int, levels ...layout.Level) Values[T] {
+	return Values[T]{v.Shape(0, run, levels...).In(kernel.Bytes(values))}
 }
 
 // Word is the types that have atomics.

@@ -170,8 +170,8 @@ func (w *Window) On(owner Owner) *WorkerWindow {
 	v, ok := w.views.Load(worker)
 	if !ok {
 		s, known := w.memory.syncs.Load(worker)
-		if !known {
-			panic("doorbell: the Worker is of another job than the window")
+		if !known { // it has closed, and refuses all
+			s = &WorkerSync{worker: worker}
 		}
 		v, _ = w.views.LoadOrStore(worker, &WorkerWindow{parts: w.parts, window: w, worker: worker, sync: s.(*WorkerSync), counter: counter{mapping: new(mapping), published: &w.parts[0].writable}})
 	}

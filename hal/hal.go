@@ -83,7 +83,8 @@ type Port interface {
 	// completions come within CancelTimeout even if the peer is stopped, with
 	// ErrCanceled unless they had finished. They may have had their effect,
 	// or part of it. The connection stays usable, unless the device
-	// still holds the memory by then and can be stopped no other way.
+	// still holds the memory by then and can be stopped no other way. An OpServe that
+	// is posted after their completions runs after whatever effect they have.
 	Cancel(conn Conn, cookie uint64)
 
 	// Arm prepares for sleep. If it reports true, the port rings its bell as soon

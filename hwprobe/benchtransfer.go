@@ -46,7 +46,7 @@ func accumulates[T dma.Element](strided bool) func(*trial) error {
 		for i := range ones {
 			ones[i] = 1
 		}
-		rounds := t.run(remote, dma.Add(at, doorbell.Bytes(kernel.Bytes(ones)), T(1)))
+		rounds := t.run(remote, dma.Add(at, dma.ValuesOf(ones), 1))
 		t.checks = append(t.checks, func() error {
 			var want T
 			for range *rounds {

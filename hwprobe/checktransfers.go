@@ -46,7 +46,7 @@ func (c *checker) accumulates() error {
 		values[i] = float64(i)
 	}
 	_, err = m.Atomic(c.ctx, 4, dma.Atomic{Op: dma.AtomicOr, Bits: 32, Operand: 1 << (c.job.Rank() % 32)})
-	err = errors.Join(err, m.Do(c.ctx, dma.Add(view.Shape(1, count), view.Layout(values, count), float64(c.job.Rank()+1))), c.api.Barrier(c.ctx))
+	err = errors.Join(err, m.Do(c.ctx, dma.Add(view.Shape(1, count), dma.ValuesOf(values), float64(c.job.Rank()+1))), c.api.Barrier(c.ctx))
 	if c.job.Rank() == 0 && err == nil {
 		bits := dma.ViewOf[uint32](win).Local()
 		c.expect(bits[0] == 0 && bits[1] == 1<<min(n, 32)-1, "the ranks' bits are %#x", bits[:2])

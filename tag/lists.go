@@ -126,8 +126,8 @@ type message struct {
 }
 
 // views is the masks under which messages are indexed. A receive that ignores some
-// bits of the tag has to go through the messages of its context.
-var views = [...]key{{everything, everything}, {everything, contextBits}, {0, contextBits}}
+// bits of the tag has to go through the messages of its source, or of its context.
+var views = [...]key{{everything, everything}, {everything, contextBits}, {0, everything}, {0, contextBits}}
 
 // unexpected is the messages that wait for a receive.
 type unexpected struct {
@@ -161,7 +161,7 @@ func (u *unexpected) lookUp(want, mask key) *message {
 	}
 	view := slices.Index(views[:], mask)
 	if view < 0 {
-		view = len(views) - 1
+		view = slices.Index(views[:], key{0, mask.where})
 	}
 	bucket := u.tables[view].bucket(want.and(views[view]))
 	for n := bucket.front; n != nil; n = bucket.after(n) {

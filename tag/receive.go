@@ -110,7 +110,7 @@ func (rv *receive) watch(from events.Endpoint) {
 	if d := rv.engine.dialer; from.Rank == Any {
 		events.AwaitAnyPeer(rv.request)
 	} else if d.Known(from) == nil {
-		if _, err := d.To(from); err != nil {
+		if _, err := d.Watch(from); err != nil {
 			rv.leave(err)
 		}
 	}
@@ -197,7 +197,7 @@ func (rv *receive) Cancel() {
 	if err := rv.truncation(m.in.Size); err != nil {
 		m.in.Discard()
 		e.recycle(m)
-		rv.finish(err)
+		rv.finish(fmt.Errorf("%w, and dropped by a cancel before its start had landed", err))
 		return
 	}
 	if landed := m.in.GiveBack(); rv.kind == receiveScattered {

@@ -24,6 +24,7 @@ const Any = -1
 
 // ErrTruncated is wrapped when a message is longer than its receive's buffer. The buffer
 // then holds the start of the message, and the rest is dropped. The sender sees no error.
+// A receive that is cancelled while it truncates has this error too, and a buffer that is not whole.
 var ErrTruncated = errors.New("truncated")
 
 // Envelope is where a message goes.

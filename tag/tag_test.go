@@ -6,7 +6,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"math/rand/v2"
-	"runtime"
 	"slices"
 	"sync"
 	"testing"
@@ -72,14 +71,8 @@ func TestTruncation(t *testing.T) {
 }
 
 func TestAFloodWithNoReceiveIsBounded(t *testing.T) {
-	heap := func() int {
-		var stats runtime.MemStats
-		runtime.GC()
-		runtime.ReadMemStats(&stats)
-		return int(stats.HeapAlloc)
-	}
 	Run(t, 1, func(r *Rank) {
-		w, before := Must(r.NewWorker()), heap()
+		w, before := Must(r.NewWorker()), Heap()
 		var sends events.Counter
 		flood, accepted := w.Tags(0), 0
 		for i := range 1_000_000 {
@@ -102,7 +95,7 @@ func TestAFloodWithNoReceiveIsBounded(t *testing.T) {
 			w.Advance()
 			OK(r.Ctx.Err())
 		}
-		Expect(accepted < 2*am.MaxBacklog && heap()-before < 200<<20, "%d messages were taken, and %d MiB", accepted, (heap()-before)>>20)
+		Expect(accepted < 2*am.MaxBacklog && Heap()-before < 200<<20, "%d messages were taken, and %d MiB", accepted, (Heap()-before)>>20)
 
 		// None is lost, and a deep list costs no more for each: a scan of it would miss the deadline.
 		for i := accepted - 2; i >= 0; i-- {
@@ -122,6 +115,7 @@ func TestAReceiveThatNeverComesIsLogged(t *testing.T) {
 				time.Sleep(10 * time.Millisecond)
 			}
 		}()
+		time.AfterFunc(time.Second, func() { r.Tags(0).StartRecv(0, 0, make([]byte, 500), nil) }) // one receive does not end it
 		var err error
 		for err == nil {
 			err = r.Tags(0).Send(ctx, 0, 0, make([]byte, 500))
@@ -169,6 +163,40 @@ func TestLayoutsAgainstALoop(t *testing.T) {
 				Expect(errors.Is(err, doorbell.ErrTruncated) == (len(fromOffsets) > len(intoOffsets)) && bytes.Equal(got, want), "round %d is wrong: %v", round, err)
 			}
 		}
+	})
+}
+
+// The receiver does not poll, so sends are refused part-way, and tried again with others behind them.
+func TestListsIntoAFullDevice(t *testing.T) {
+	Run(t, 1, func(r *Rank) {
+		from, to, data := Must(r.NewWorker()), Must(r.NewWorker()), Pattern(40_000, 1)
+		var sends events.Counter
+		OK(from.Tags(1).SendTo(tag.Envelope{To: to.Endpoint()}, doorbell.Layout{}, sends.Request()))
+		OK(from.WaitCounter(r.Ctx, &sends, 1))
+		for range 60 {
+			OK(from.Tags(0).SendTo(tag.Envelope{To: to.Endpoint()}, doorbell.List(data[:5], data[5:]), sends.Request()))
+			from.Advance()
+		}
+		for range 60 {
+			var request events.Request
+			got := make([]byte, len(data))
+			OK(to.Tags(0).Recv(tag.Any, 0, got, nil, &request))
+			advance(r, request.Done, from, to)
+			Expect(bytes.Equal(got, data), "a message is wrong")
+		}
+	})
+}
+
+func TestInjectedMessagesThatWereDroppedAreReported(t *testing.T) {
+	Run(t, 1, func(r *Rank) {
+		from, gone := Must(r.NewWorker()), Must(r.NewWorker())
+		OK(gone.Close())
+		var err error
+		advance(r, func() bool {
+			err = from.Tags(0).Inject(tag.Envelope{To: gone.Endpoint()}, nil)
+			return err != nil && !errors.Is(err, doorbell.ErrFull)
+		}, from)
+		Says(err, doorbell.ErrPeerLost, "earlier messages were dropped")
 	})
 }
 
@@ -252,6 +280,8 @@ func TestALostPeerFailsOnlyItsOwn(t *testing.T) {
 			}
 			OK(recv(1, 1).Wait(r.Ctx))
 			Is(recv(1, 1).Wait(r.Ctx), doorbell.ErrPeerLost)
+			<-Must(r.PeerContext(1)).Done()
+			Is(tags.Inject(tag.Envelope{To: r.At(1)}, nil), doorbell.ErrPeerLost)
 			OK(tags.Inject(tag.Envelope{To: r.At(2)}, nil))
 			OK(anyone.Wait(r.Ctx))
 		}

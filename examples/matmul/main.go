@@ -48,12 +48,12 @@ func (m matrix) at(row, column int) (rank int, shape doorbell.Shape) {
 
 func (m matrix) get(ctx context.Context, row, column int, into []float64) error {
 	rank, shape := m.at(row, column)
-	return m.Window.Do(ctx, rank, dma.Get(shape, m.Layout(into, len(into))))
+	return m.Window.Do(ctx, rank, dma.Get(shape, dma.ValuesOf(into).Layout))
 }
 
 func (m matrix) add(ctx context.Context, row, column int, from []float64) error {
 	rank, shape := m.at(row, column)
-	return m.Window.Do(ctx, rank, dma.Add(shape, m.Layout(from, len(from)), 1.0))
+	return m.Window.Do(ctx, rank, dma.Add(shape, dma.ValuesOf(from), 1))
 }
 
 func main() {

@@ -140,5 +140,8 @@ func (d *chaosDevice) NewPort(bell hal.Bell) (hal.Port, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &chaosPort{Port: inner, device: d, bell: bell, rng: rand.New(rand.NewPCG(uint64(d.seed), d.ports.Add(1)))}, nil
+	return &chaosPort{
+		Port: inner, device: d, bell: bell, rng: rand.New(rand.NewPCG(uint64(d.seed), d.ports.Add(1))),
+		lastPut: make(map[hal.Conn]*hal.Remote), draining: make(map[hal.Conn]int),
+	}, nil
 }

@@ -26,7 +26,15 @@ type chaosPort struct {
 	blocked bool // all that it holds back, the inner port has refused
 	refused bool
 	batch   [64]hal.Completion
+
+	// The inner port may complete a cancelled put before it has landed, which a wire must not. So
+	// an empty put to the region of the last one follows it, and sends wait until that has landed.
+	lastPut  map[hal.Conn]*hal.Remote
+	draining map[hal.Conn]int
 }
+
+// drainCookie is none that package soft uses.
+const drainCookie = 1 << 62
 
 type held[T any] struct {
 	item T
@@ -58,6 +66,9 @@ func (p *chaosPort) Post(batch []hal.Descriptor) int {
 		}
 		if p.vet(&d); len(d.Data) <= p.device.info.Limits.Inline && d.Op <= hal.OpPut {
 			d.Data = bytes.Clone(d.Data)
+		}
+		if d.Op == hal.OpPut && d.Remote != nil {
+			p.lastPut[d.Conn] = d.Remote
 		}
 		d.Region, d.Flags = nil, d.Flags&^hal.Lazy
 		p.posts, p.blocked = append(p.posts, held[hal.Descriptor]{d, p.delay()}), false
@@ -118,7 +129,7 @@ func (p *chaosPort) release() {
 	p.blocked = true
 	p.posts = slices.DeleteFunc(p.posts, func(h held[hal.Descriptor]) bool {
 		send := h.item.Op == hal.OpSend
-		if send && slices.Contains(behind, h.item.Conn) {
+		if send && (slices.Contains(behind, h.item.Conn) || p.draining[h.item.Conn] > 0) {
 			return false
 		}
 		if h.due <= p.polls && p.Port.Post([]hal.Descriptor{h.item}) == 1 {
@@ -140,6 +151,11 @@ func (p *chaosPort) collect() int {
 		case hal.Message:
 			h.item.Data = bytes.Clone(c.Data)
 		case hal.LocalDone, hal.RemoteDone:
+			if c.Cookie == drainCookie {
+				p.draining[c.Conn]--
+				p.blocked = false
+				continue
+			}
 			h.due = p.delay()
 		}
 		if c.Kind == hal.Broken || c.Kind == hal.Message { // what completed before either is not left behind it for long
@@ -161,6 +177,11 @@ func (p *chaosPort) Cancel(conn hal.Conn, cookie uint64) {
 		p.results = append(p.results, held[hal.Completion]{item: hal.Completion{Kind: hal.RemoteDone, Conn: conn, Cookie: cookie, Err: hal.ErrCanceled}})
 		return true
 	})
+	if remote := p.lastPut[conn]; remote != nil {
+		drain := hal.Descriptor{Op: hal.OpPut, Flags: hal.SignalRemote, Conn: conn, Cookie: drainCookie, Remote: remote}
+		p.posts, p.blocked = append(p.posts, held[hal.Descriptor]{item: drain}), false
+		p.draining[conn]++
+	}
 }
 
 func (p *chaosPort) Arm() bool {
@@ -173,6 +194,8 @@ func (p *chaosPort) Disconnect(conn hal.Conn) {
 	p.Port.Disconnect(conn)
 	for round := 0; round < 64 && p.collect() > 0; round++ {
 	}
+	delete(p.lastPut, conn)
+	delete(p.draining, conn)
 	p.posts = slices.DeleteFunc(p.posts, func(h held[hal.Descriptor]) bool { return h.item.Conn == conn })
 	p.results = slices.DeleteFunc(p.results, func(h held[hal.Completion]) bool { return h.item.Conn == conn && h.item.Kind != hal.Event })
 }

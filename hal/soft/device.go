@@ -27,7 +27,8 @@ import (
 //     its limits. Its keys have at most 200 bytes. Data over Limits.Inline comes with its Region.
 //   - It needs no completions for a connection that has broken or been disconnected.
 //   - Its ports are never polled while messages are on loan to others, nor called
-//     by two goroutines at once but for Connect. Their Cancel may do nothing.
+//     by two goroutines at once but for Connect. Their Cancel may do nothing, and
+//     a cancelled put completes only once it cannot land after a later send.
 //   - If it has no one-sided operations and copies every send, it needs no
 //     regions, and can embed [NoRegions].
 func Wrap(wire hal.Device) hal.Device {

@@ -31,6 +31,7 @@ type transfer struct {
 	lease  *lease
 	cut    bool // nothing is left
 	urgent bool // it is there to end lazy pieces
+	orphan bool // it has been cancelled
 	bounce bool // registering has failed
 	pieces int  // with the wire
 	holds  int  // of those, how many use the caller's memory
@@ -55,6 +56,7 @@ type mover struct {
 	uncut     fifo.Queue[*transfer]
 	pieces    fifo.Queue[piece]
 	first     uint64 // the number of the oldest piece
+	orphans   int    // cancelled transfers that have not ended
 	moving    int    // bytes in pieces
 	lazy      bool   // the newest piece may not complete unprompted
 	hurry     bool   // and should be prompted
@@ -136,7 +138,7 @@ func (p *Port) cutPieces(c *conn) (worked bool) {
 		if worked = true; t.cut {
 			c.hurry = c.hurry || t.err != nil
 			c.uncut.Pop()
-			p.settle(t)
+			p.settle(c, t)
 		}
 	}
 	c.hurry = c.hurry && c.lazy
@@ -234,11 +236,11 @@ func (p *Port) pieceDone(c *conn, number, value uint64, err error) {
 	if !c.deadline.IsZero() {
 		c.deadline = time.Now().Add(hal.CancelTimeout)
 	}
-	p.settle(t)
+	p.settle(c, t)
 }
 
 // settle reports what has become true of t.
-func (p *Port) settle(t *transfer) {
+func (p *Port) settle(c *conn, t *transfer) {
 	switch {
 	case t.holds > 0:
 	case t.err != nil && (t.pieces == 0 || errors.Is(t.err, hal.ErrCanceled)), t.cut && t.pieces == 0:
@@ -249,6 +251,9 @@ func (p *Port) settle(t *transfer) {
 	if t.cut && t.pieces == 0 {
 		if t.place.Remove(); t.lease != nil {
 			t.lease.transfers--
+		}
+		if t.orphan {
+			c.orphans--
 		}
 		*t = transfer{}
 		p.transfers.Put(t)
@@ -262,10 +267,13 @@ func (p *Port) cancelTransfers(c *conn, cookie uint64) {
 		if e = e.Next(); t.ticket.Cookie != cookie || t.ticket.Owed == 0 {
 			continue
 		}
+		if !t.orphan {
+			t.orphan, c.orphans, c.hurry = true, c.orphans+1, true
+		}
 		if t.err = hal.ErrCanceled; t.holds > 0 && c.deadline.IsZero() {
 			c.deadline = time.Now().Add(hal.CancelTimeout)
 		}
-		p.settle(t)
+		p.settle(c, t)
 		p.recallPieces(c, t)
 		p.schedule(c)
 	}
@@ -315,6 +323,6 @@ func (p *Port) dropTransfers(c *conn, err error) {
 	for c.uncut.Len() > 0 {
 		t := c.uncut.Pop()
 		t.cut, t.err = true, cmp.Or(t.err, err)
-		p.settle(t)
+		p.settle(c, t)
 	}
 }

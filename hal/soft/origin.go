@@ -24,7 +24,7 @@ type request struct {
 
 // request takes d, or reports false if there is no room.
 func (p *Port) request(c *conn, d *hal.Descriptor) bool {
-	if c.requests.Len() == maxRequests {
+	if c.requests.Len() == maxRequests || d.Op == hal.OpServe && c.orphans > 0 {
 		return false
 	}
 	r := request{ticket: d.Ticket(), data: d.Data}

@@ -38,7 +38,9 @@ func address(b []byte) int { return int(uintptr(unsafe.Pointer(unsafe.SliceData(
 
 // In returns the bytes of mem that the Shape names.
 func (s Shape) In(mem []byte) Layout {
-	if s.end > len(mem) {
+	if err := s.Check(); err != nil {
+		s = Shape{err: err}
+	} else if s.end > len(mem) {
 		s = wrong(hal.ErrRange, "it reaches byte %d of a buffer of %d", s.end, len(mem))
 	}
 	return Layout{Shape: s, mem: mem}

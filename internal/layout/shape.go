@@ -121,6 +121,16 @@ func (s *Shape) End() int { return s.end }
 // Err returns what was wrong with the arguments that the Shape was made from, or nil.
 func (s *Shape) Err() error { return s.err }
 
+// Check is Err, and also refuses the Shape of a list, which has no offsets.
+func (s *Shape) Check() error {
+	if s.end == 0 && s.size > 0 {
+		return errList
+	}
+	return s.err
+}
+
+var errList = fmt.Errorf("%w: layout: a list of slices has no offsets", hal.ErrInvalid)
+
 // Whole reports whether every block is whole elements of that size, a power of two.
 func (s *Shape) Whole(size int) bool { return s.grain&(size-1) == 0 }
 

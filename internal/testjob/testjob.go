@@ -269,6 +269,14 @@ func Pattern(n, seed int) []byte {
 	return b
 }
 
+// Heap returns the bytes of Go's heap that are in use.
+func Heap() int {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return int(stats.HeapAlloc)
+}
+
 // Root skips a test that needs to be root.
 func Root(t testing.TB) {
 	if t.Helper(); os.Geteuid() != 0 {
