@@ -28,14 +28,15 @@ test-plain: setup
 	$(GOTEST) $(LIBRARY)
 
 test-race: setup
-	$(GOTEST) -race $(LIBRARY)
+	$(GOTEST) -race -short -skip NeverComes $(LIBRARY)
 
 # The upper layers again: on tcp, between two hosts, and under chaos with each capability taken away in turn.
 LAYERS := ./events ./am ./tag ./queue ./dma ./coll
-BRIEFLY := -skip 'NeverComes|32Bits'
+BRIEFLY := -short -skip 'NeverComes|32Bits|Flood|LocalAndRemote'
 test-backends: setup
-	DOORBELL_BACKEND=tcp $(GOTEST) -race $(LAYERS)
-	DOORBELL_BACKEND=tcp $(GOTEST) . -run 'KilledWith|NobodyIsLeft|StoppedPeer|SleepsOrComputes|IdleJob|NoAllocation/^window_[87]'
+	DOORBELL_BACKEND=tcp $(GOTEST) -race $(BRIEFLY) $(LAYERS)
+	DOORBELL_BACKEND=tcp $(GOTEST) -run 'NeverComesFails|Flood|Model|AgainstPlainLoops' $(LAYERS)
+	DOORBELL_BACKEND=tcp $(GOTEST) . -run 'KilledWith|NobodyIsLeft|StoppedPeer|SleepsOrComputes|IdleJob|NoAllocationPerOperation/^window_[87]'
 	DOORBELL_TEST_ALL=1 go test -count=1 -exec '$(SUDO) $(CURDIR)/rig/hosts' $(BRIEFLY) ./hal/tcp $(LAYERS)
 	@set -e; seed=0; for without in '' order put get atomics events coherent order,put,get,atomics,events; do \
 		seed=$$((seed + 1)); echo "chaos with seed $$seed, without $${without:-nothing}"; \
@@ -44,7 +45,7 @@ test-backends: setup
 
 test-arm64: setup
 	GOARCH=arm64 go vet ./...
-	GOARCH=arm64 go test -count=1 -exec qemu-aarch64-static -run 'Ring|Copy|Conformance/one' ./hal/shm ./internal/kernel
+	GOARCH=arm64 go test -count=1 -exec qemu-aarch64-static -run 'Ring|Copy|Combine|Rows|Conformance/one' ./hal/shm ./internal/kernel
 
 test-peers: setup-peers
 	DOORBELL_TEST_ALL=1 go test -count=1 ./bench

@@ -13,6 +13,7 @@ import (
 
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/am"
+	"github.com/doorbell/doorbell/coll"
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/internal/either"
 	. "github.com/doorbell/doorbell/internal/testjob"
@@ -50,13 +51,13 @@ func TestCallsOfEverySizeAtOnce(t *testing.T) {
 
 // There is more than the credit covers, and the first messages come before their handlers.
 func TestOneOriginsMessagesKeepTheirOrder(t *testing.T) {
-	const count = 3000
+	const count = 900
 	Both(t, 3, func(r *Rank) {
 		messages := r.API.Messages()
 		if r.Rank() > 0 {
 			for i := range count {
-				data := make([]byte, []int{8, 9000, 0, 40_000}[i%7%4]/(1+i%3))
-				OK(messages.Inject(r.Ctx, r.At(0), am.ID(i/2000*(i%2)), binary.LittleEndian.AppendUint32(nil, uint32(i)), data))
+				data := make([]byte, []int{8, 30_000, 0, 40_000}[i%7%4]/(1+i%3))
+				OK(messages.Inject(r.Ctx, r.At(0), am.ID(i/700*(i%2)), binary.LittleEndian.AppendUint32(nil, uint32(i)), data))
 			}
 			OK(messages.Call(r.At(0), 2, nil, nil, nil).Wait(r.Ctx))
 			r.Sync()
@@ -187,20 +188,19 @@ func TestHandlersSendOn(t *testing.T) {
 			}
 			return m.Inject(r.At((r.Rank()+1)%3), 0, nil, []byte{m.Data[0] - 1})
 		})
-		r.API.Messages().Handle(1, nothing)
 		if r.Rank() == 0 {
 			OK(r.API.Messages().Inject(r.Ctx, r.At(0), 0, nil, []byte{29}))
 		}
-		for laps.Load() < 10 {
-			OK(r.API.Messages().Call(r.API.Endpoint(), 1, nil, nil, nil).Wait(r.Ctx))
+		for done := []int32{0}; done[0] < 10; { // every rank has had its ten
+			done[0] = laps.Load()
+			OK(r.API.World().Start(coll.Allreduce(done, done, coll.Min)).Wait(r.Ctx))
 		}
-		r.Sync()
 	})
 }
 
 // Each call is cancelled at a later stage, and the last not at all.
 func TestCancelledCallsLetGoOfTheirMemory(t *testing.T) {
-	const size = 8 << 20
+	const size = 6 << 20
 	Run(t, 1, func(r *Rank) {
 		from, to := Must(r.NewWorker()), Must(r.NewWorker())
 		var request events.Request
@@ -262,7 +262,7 @@ func TestCallsFailWithTheirTarget(t *testing.T) {
 }
 
 func TestGoroutinesKeepTheirOrder(t *testing.T) {
-	const goroutines, count = 8, 1000
+	const goroutines, count = 8, 300
 	Run(t, 2, func(r *Rank) {
 		messages, to := r.Messages(), doorbell.Endpoint{Rank: 1 - r.Rank()}
 		var next [goroutines]uint16

@@ -17,11 +17,11 @@ import (
 )
 
 func TestNobodyLeavesABarrierEarly(t *testing.T) {
-	for _, n := range []int{1, 2, 3, 5, 8} {
+	for _, n := range Scale([]int{1, 2, 3, 5, 8}, []int{3}) {
 		t.Run(fmt.Sprint(n, " ranks"), func(t *testing.T) {
 			Both(t, n, func(r *Rank) {
 				count := r.API.Memory(Must(r.NewWindow(r.Ctx, 8)).At(0))
-				for round := 1; round <= 50; round++ {
+				for round := 1; round <= Scale(50, 20); round++ {
 					Must(count.FetchAdd(r.Ctx, 0, 1))
 					r.Sync()
 					entries := Must(count.FetchAdd(r.Ctx, 0, 0))
@@ -33,7 +33,7 @@ func TestNobodyLeavesABarrierEarly(t *testing.T) {
 }
 
 func TestAllgather(t *testing.T) {
-	for _, n := range []int{1, 2, 3, 4, 7} {
+	for _, n := range Scale([]int{1, 2, 3, 4, 7}, []int{3}) {
 		t.Run(fmt.Sprint(n, " ranks"), func(t *testing.T) {
 			Run(t, n, func(r *Rank) {
 				early := r.StartBarrier()
@@ -61,6 +61,15 @@ func seasoned(r *Rank) either.Group {
 		OK(g.Start(coll.Call{}).Wait(r.Ctx))
 	}
 	return g
+}
+
+// groups returns a new group, and on shared memory another that has a board.
+func groups(r *Rank) []either.Group {
+	all := []either.Group{seasoned(r)}
+	if Must(r.Route(r.Rank())).Backend == "shm" {
+		all = append(all, Must(r.API.World().Split(r.Ctx, 0, 0)))
+	}
+	return all
 }
 
 // Each rank is in turn late enough for the others to fall asleep, and at last one leaves.
@@ -110,7 +119,7 @@ func TestRanksThatDisagreeGetAnError(t *testing.T) {
 			if r.Rank() == 3 {
 				c.usual = c.odd
 			}
-			for _, g := range []either.Group{Must(r.API.World().Split(r.Ctx, 0, 0)), seasoned(r)} {
+			for _, g := range groups(r) {
 				Says(g.Start(c.usual).Wait(r.Ctx), doorbell.ErrBroken, c.says...)
 				Is(g.Start(coll.Call{}).Wait(r.Ctx), doorbell.ErrBroken)
 				OK(g.Close())

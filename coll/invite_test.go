@@ -28,7 +28,7 @@ func settle(r *Rank, count *atomic.Int32, want int) {
 // Every rank is the root of each kind at once, in a group whose order is not the job's.
 func TestTheRootAlone(t *testing.T) {
 	sizes := []int{0, 3, 2500}
-	for _, n := range []int{1, 2, 5} {
+	for _, n := range Scale([]int{1, 2, 5}, []int{3}) {
 		t.Run(fmt.Sprint(n, " ranks"), func(t *testing.T) {
 			Both(t, n, func(r *Rank) {
 				g := Must(r.API.World().Split(r.Ctx, 0, -r.Rank()))

@@ -111,17 +111,19 @@ func agree(r *Rank, g either.Group, counts ...int) {
 }
 
 // Blocks of 2,100 elements take the algorithms for large sizes.
-var counts = []int{0, 1, 2, 33, 3, 2100, 2101, 2102, 2103, 5, 7, 1}
+func counts() []int {
+	return Scale([]int{0, 1, 2, 33, 3, 2100, 2101, 2102, 2103, 5, 7, 1}, []int{0, 2100, 3})
+}
 
 func TestAgainstPlainLoops(t *testing.T) {
-	for _, n := range []int{1, 2, 3, 4, 5, 6, 7, 8, 9, 17} {
+	for _, n := range Scale([]int{1, 2, 3, 4, 5, 6, 7, 8, 9, 17}, []int{2, 5}) {
 		t.Run(fmt.Sprint(n, " ranks"), func(t *testing.T) {
 			Run(t, n, func(r *Rank) {
 				r.API = Must(either.New(r.Job, []string{either.Worker, either.Shared}[n%2]))
 				if n > 9 {
 					agree(r, r.API.World(), 1, 2100, 40)
 				} else {
-					agree(r, r.API.World(), counts...)
+					agree(r, r.API.World(), counts()...)
 					agree(r, seasoned(r), 1, 134/n)
 				}
 				r.Sync()
@@ -139,7 +141,7 @@ func TestOnHostsOfEveryShape(t *testing.T) {
 			Run(t, 6, func(r *Rank) {
 				r.API = Must(either.New(r.Job, either.Worker))
 				Must(r.NewWorker()).Node().Host = host
-				agree(r, r.API.World(), counts...)
+				agree(r, r.API.World(), counts()...)
 				r.Sync()
 			})
 		})
@@ -205,8 +207,8 @@ func TestOperationsAndTypes(t *testing.T) {
 
 // The values differ so in size that any other order of the sums would show.
 func TestAllreduceGivesTheSameBitsEverywhereAndAlways(t *testing.T) {
-	Run(t, 7, func(r *Rank) {
-		for _, n := range []int{50, 30_000} {
+	Run(t, Scale(7, 3), func(r *Rank) {
+		for _, n := range []int{50, Scale(30_000, 7000)} {
 			var first []byte
 			for run := range 3 {
 				values := make([]float64, n)

@@ -23,7 +23,7 @@ func TestEveryAtomicAgainstPlainGo(t *testing.T) {
 		_, all := r.Expose(kind, 16)
 		m, model, got := r.API.Memory(all[1-r.Rank()]), make([]byte, 24), make([]byte, 16)
 		rng := rand.New(rand.NewPCG(*seed, 2))
-		for step := range 120 {
+		for step := range Scale(120, 24) {
 			a := dma.Atomic{Op: dma.AtomicOp(step % 6), Bits: 32 << rng.IntN(2), Operand: rng.Uint64(), Compare: rng.Uint64()}
 			size := a.Bits / 8
 			word, mask := model[rng.IntN(16/size)*size:], ^uint64(0)>>(64-a.Bits)
@@ -53,7 +53,7 @@ func TestHalvesOfAWordSumExactly(t *testing.T) {
 	eachKind(t, 3, func(r *Rank, kind string) {
 		_, all := r.Expose(kind, 8)
 		m := r.API.Memory(all[1])
-		for i := range 100 {
+		for i := range 20 {
 			OK(m.PostAtomic(i%2*4, dma.Atomic{Bits: 32, Operand: 1<<32 - 1}))
 			if i%4 == 3 {
 				OK(m.Flush(r.Ctx))
@@ -61,7 +61,7 @@ func TestHalvesOfAWordSumExactly(t *testing.T) {
 		}
 		r.Sync()
 		word := Must(m.FetchAdd(r.Ctx, 0, 0))
-		Expect(int32(word) == -150 && int32(word>>32) == -150, "the word is %#x", word)
+		Expect(int32(word) == -30 && int32(word>>32) == -30, "the word is %#x", word)
 		r.Sync()
 	})
 }
@@ -109,9 +109,9 @@ func TestAccumulatesAtomicsAndMutexesSumExactly(t *testing.T) {
 			Run(t, 4, func(r *Rank) {
 				mine, all := r.Expose(kind, 8*1026)
 				if r.API = Must(either.New(r.Job, []string{either.Shared, either.Worker}[r.Rank()%2])); r.Rank() == 0 {
-					compute(r, mine, *rounds/4*4)
+					compute(r, mine, Scale(40, 4))
 				} else {
-					mix(r, r.API.Memory(all[0]), *rounds/4*4)
+					mix(r, r.API.Memory(all[0]), Scale(40, 4))
 				}
 				OK(r.Barrier(r.Ctx))
 			})

@@ -20,7 +20,7 @@ import (
 )
 
 func eachKind(t *testing.T, ranks int, body func(r *Rank, kind string)) {
-	for _, kind := range Kinds {
+	for _, kind := range Scale(Kinds, []string{Kinds[0], Kinds[2], Kinds[3]}) { // a window is allocated too
 		t.Run(kind, func(t *testing.T) { Both(t, ranks, func(r *Rank) { body(r, kind) }) })
 	}
 }
@@ -47,11 +47,11 @@ func TestEverySizeToEveryRankAndItself(t *testing.T) {
 }
 
 func TestAtomicsSumExactly(t *testing.T) {
-	const adds = 500
+	adds := uint64(Scale(500, 100))
 	eachKind(t, 3, func(r *Rank, kind string) {
 		_, all := r.Expose(kind, 16)
 		m := r.API.Memory(all[1])
-		for guess, i := uint64(0), 0; i < adds; i++ {
+		for guess, i := uint64(0), uint64(0); i < adds; i++ {
 			Must(m.FetchAdd(r.Ctx, 0, 1))
 			for {
 				old := Must(m.CompareSwap(r.Ctx, 8, guess, guess+1))

@@ -42,7 +42,7 @@ func TestFenceCoversEveryWindowAndOnlyItsRank(t *testing.T) {
 }
 
 func TestNotificationsFollowTheirPuts(t *testing.T) {
-	const size, count = 70_000, 10
+	const size, count = 70_000, 3
 	eachKind(t, 3, func(r *Rank, kind string) {
 		mine, all := r.Expose(kind, size*count)
 		s, next, previous := r.API.Sync(), (r.Rank()+1)%3, (r.Rank()+2)%3

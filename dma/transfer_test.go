@@ -17,10 +17,7 @@ import (
 	. "github.com/doorbell/doorbell/internal/testjob"
 )
 
-var (
-	seed   = flag.Uint64("seed", 1, "of the random layouts")
-	rounds = flag.Int("layouts", 100, "how many random layouts to try on each kind of memory")
-)
+var seed = flag.Uint64("seed", 1, "of the random layouts")
 
 // localLayout returns a layout of n bytes in new memory, and its offsets: one slice, equal blocks, or a list in any order.
 func localLayout(rng *rand.Rand, n, element int) (mem []byte, l doorbell.Layout, offsets []int) {
@@ -102,8 +99,8 @@ func TestRandomLayoutsAgainstPlainLoops(t *testing.T) {
 	eachKind(t, 2, func(r *Rank, kind string) {
 		_, all := r.Expose(kind, LayoutSpan)
 		defer r.Sync()
-		rng, accumulators := rand.New(rand.NewPCG(*seed, uint64(len(kind)))), accumulators()
-		for round := 0; round < *rounds && r.Rank() == 0; round++ {
+		rng, accumulators := rand.New(rand.NewPCG(*seed, uint64(len(kind)+100*r.API.Endpoint().Worker))), accumulators()
+		for round := 0; round < Scale(100, 10) && r.Rank() == 0; round++ {
 			m, a, op := r.API.Memory(all[min(1, round%4)]), accumulators[rng.IntN(len(accumulators))], rng.IntN(4)
 			if op < 2 || kind == Kinds[3] {
 				a, op = accumulator{1, dma.Put, func(dst, src []byte) { dst[0] = src[0] }}, op%2

@@ -37,6 +37,7 @@ type meeting struct {
 	// epoch counts the links that this route has had, so that the messages of a
 	// failed attempt are not taken for those of the next.
 	epoch uint32
+	after error // why the last one failed
 
 	ctx   context.Context
 	fail  context.CancelCauseFunc
@@ -44,7 +45,7 @@ type meeting struct {
 	link  *Link // guarded by node.mu; nil until the Worker exists
 }
 
-// A note is a meeting's message. Its body is a Swap's bytes or a refusal's reason.
+// A note is a meeting's message. Its body is a Swap's bytes or a failure's reason.
 type note struct {
 	Kind        uint8
 	Side        uint8
@@ -62,14 +63,16 @@ const (
 // meet returns the live meeting of a route, or starts one of at least that
 // epoch. The caller holds mu.
 func (n *Node) meet(r route, epoch uint32) *meeting {
+	var after error
 	if m := n.meetings[r]; m != nil {
 		if m.ctx.Err() == nil && m.epoch >= epoch {
 			return m
 		}
+		after = context.Cause(m.ctx)
 		m.fail(fmt.Errorf("%v: %w: it has connected anew", r.to, hal.ErrPeerLost))
 		epoch = max(epoch, m.epoch+1)
 	}
-	m := &meeting{node: n, route: r, epoch: epoch, inbox: make(chan []byte, 2)}
+	m := &meeting{node: n, route: r, epoch: epoch, after: after, inbox: make(chan []byte, 2)}
 	m.ctx, m.fail = context.WithCancelCause(n.peer(r.to.Rank).ctx)
 	n.meetings[r] = m
 	if n.ctx.Err() == nil {
@@ -79,7 +82,11 @@ func (n *Node) meet(r route, epoch uint32) *meeting {
 }
 
 func (m *meeting) run() {
-	m.send(noteBegin, nil)
+	var reason []byte // this note may overtake the last link's noteFailed
+	if m.after != nil {
+		reason = []byte(m.after.Error())
+	}
+	m.send(noteBegin, reason)
 	link, err := m.await()
 	if err == nil {
 		err = link.port.Connect(m.ctx, link.conn, m)
@@ -163,6 +170,10 @@ func (m *meeting) send(kind uint8, body []byte) {
 	}
 }
 
+func (m *meeting) failedThere(reason []byte) {
+	m.fail(fmt.Errorf("%v: %w: it says %q", m.route.to, hal.ErrPeerLost, reason))
+}
+
 // Swap implements hal.Handshake.
 func (m *meeting) Swap(ctx context.Context, mine []byte) ([]byte, error) {
 	if len(mine) > hal.MaxSwap {
@@ -198,6 +209,9 @@ func (n *Node) Receive(rank int, msg []byte) {
 	defer n.mu.Unlock()
 	m := n.meetings[r]
 	if h.Kind == noteBegin && (m == nil || h.Epoch > m.epoch) {
+		if m != nil && len(body) > 0 {
+			m.failedThere(body)
+		}
 		n.meet(r, h.Epoch)
 	}
 	if m == nil || m.epoch != h.Epoch {
@@ -211,7 +225,7 @@ func (n *Node) Receive(rank int, msg []byte) {
 			m.fail(fmt.Errorf("%v: %w: too many handshake messages", r.to, hal.ErrProtocol))
 		}
 	case noteFailed:
-		m.fail(fmt.Errorf("%v: %w: it says %q", r.to, hal.ErrPeerLost, body))
+		m.failedThere(body)
 	case noteNotFound:
 		m.fail(fmt.Errorf("%v: %w: no such Worker was created within %v", r.to, ErrNotFound, Patience))
 	}

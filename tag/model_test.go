@@ -14,10 +14,7 @@ import (
 	"github.com/doorbell/doorbell/tag"
 )
 
-var (
-	seed  = flag.Uint64("seed", 1, "of the random steps")
-	steps = flag.Int("steps", 1500, "how many random steps to take")
-)
+var seed = flag.Uint64("seed", 1, "of the random steps")
 
 // Every rank draws the same steps and keeps the same model, and does its own part of each
 // step. Rank 0 receives. The model is two plain lists, searched from the front.
@@ -165,7 +162,7 @@ func (m *model) cancelSend(i int) {
 func TestMatchingAgainstAModel(t *testing.T) {
 	Both(t, 3, func(r *Rank) {
 		m := &model{Rank: r, rng: rand.New(rand.NewPCG(*seed, 0))}
-		for step := range *steps {
+		for step := range Scale(1500, 300) {
 			// Each list grows deep in turn.
 			switch choice := m.rng.IntN(20); {
 			case choice < 3+step/150%2*11:

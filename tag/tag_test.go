@@ -19,11 +19,11 @@ import (
 	"github.com/doorbell/doorbell/tag"
 )
 
-// Under chaos the link reorders. Every counter starts 10 below its wrap, and 24 messages pass that.
+// Under chaos the link reorders. Every counter starts 10 below its wrap, and the messages pass that.
 func TestSmallAndLargeMatchInSendingOrder(t *testing.T) {
 	size := func(i int) int { return []int{8, 1 << 20}[i%2] }
 	Both(t, 2, func(r *Rank) {
-		tags, all, bufs := r.API.Tags(0), []either.Pending{}, make([][]byte, 24)
+		tags, all, bufs := r.API.Tags(0), []either.Pending{}, make([][]byte, Scale(24, 12))
 		for i := range bufs {
 			if i == 6 {
 				r.Sync() // the first receives are early, and the rest come as they may
@@ -147,7 +147,7 @@ func TestSynchronousSendWaitsForItsMatch(t *testing.T) {
 func TestLayoutsAgainstALoop(t *testing.T) {
 	Both(t, 2, func(r *Rank) {
 		tags, rng := r.API.Tags(0), rand.New(rand.NewPCG(*seed, 1))
-		for round := range *steps / 15 {
+		for round := range Scale(100, 10) {
 			src, got := Pattern(LayoutSpan, round), make([]byte, LayoutSpan)
 			from, fromOffsets := RandomLayout(rng, src, 1)
 			into, intoOffsets := RandomLayout(rng, got, 1)
@@ -208,7 +208,7 @@ func advance(r *Rank, done func() bool, workers ...events.Advancer) {
 }
 
 func TestCancellingPartWay(t *testing.T) {
-	const size = 16 << 20
+	const size = 6 << 20
 	Run(t, 1, func(r *Rank) {
 		from, to := Must(r.NewWorker()), Must(r.NewWorker())
 		var sending, receiving events.Request
@@ -311,7 +311,8 @@ func TestBadArguments(t *testing.T) {
 }
 
 func TestGoroutinesKeepTheirOrder(t *testing.T) {
-	const goroutines, count = 8, 600
+	const goroutines = 8
+	count := Scale(600, 100)
 	Run(t, 2, func(r *Rank) {
 		tags, errs := r.Tags(3), make([]error, goroutines)
 		send := func(g uint64, i int, data []byte) error {

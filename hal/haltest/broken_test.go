@@ -96,7 +96,7 @@ var flaws = map[string]flaw{
 		}
 		return one(c)
 	}},
-	"a lost wake-up":      {rule: "no wake-up is lost", arm: func(p *flawedPort) bool { p.count++; return p.count == 20 || p.Port.Arm() }},
+	"a lost wake-up":      {rule: "no wake-up is lost", arm: func(p *flawedPort) bool { p.count++; return p.count%4 == 0 || p.Port.Arm() }},
 	"no wake-up for room": {rule: "room for a refused descriptor wakes the sleeper", arm: func(*flawedPort) bool { return true }},
 	"a missing bounds check": {rule: "a wrong descriptor fails and changes nothing", post: func(p *flawedPort, d hal.Descriptor) bool {
 		if d.Remote != nil && d.Offset < d.Remote.Size {

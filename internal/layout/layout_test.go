@@ -15,7 +15,7 @@ import (
 
 func TestMoveAgreesWithALoop(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 1))
-	for round := range 600 {
+	for round := range testjob.Scale(600, 100) {
 		got, src := testjob.Pattern(testjob.LayoutSpan, round), testjob.Pattern(testjob.LayoutSpan, -1)
 		want := bytes.Clone(got)
 		to, toOffsets := testjob.RandomLayout(rng, got, 1)

@@ -3,6 +3,7 @@
 package testjob
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -74,9 +75,10 @@ func Run(t *testing.T, n int, body func(*Rank), options ...doorbell.Option) {
 	all.Wait()
 }
 
-// Both is Run through the Shared API, and then through a Worker.
+// Both is Run through the Shared API, and then through a Worker. DOORBELL_TEST_API names
+// one of them alone, for a slow rig.
 func Both(t *testing.T, n int, body func(*Rank)) {
-	for _, name := range []string{either.Shared, either.Worker} {
+	for _, name := range strings.Fields(cmp.Or(os.Getenv("DOORBELL_TEST_API"), either.Shared+" "+either.Worker)) {
 		t.Run(name, func(t *testing.T) {
 			Run(t, n, func(r *Rank) {
 				r.API = Must(either.New(r.Job, name))
@@ -267,6 +269,15 @@ func Pattern(n, seed int) []byte {
 	b := make([]byte, n)
 	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8), byte(seed >> 16), byte(n)}).Read(b)
 	return b
+}
+
+// Scale returns how much a test should do: full, or brief under -short, which is for repeating
+// the tests on each backend.
+func Scale[T any](full, brief T) T {
+	if testing.Short() {
+		return brief
+	}
+	return full
 }
 
 // Heap returns the bytes of Go's heap that are in use.

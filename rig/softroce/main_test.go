@@ -13,8 +13,13 @@ import (
 // prelude gives the guests' scripts their helpers. The programs are in the current folder.
 const prelude = `set -eE
 trap 'echo "failed: $BASH_COMMAND"' ERR
-run() { program=$1; shift; echo "== $SECONDS s: $program $*"; ./$program.test -test.timeout 8m "$@"; }
-layers() { for layer in events am queue coll; do run $layer -test.skip NeverComes; done; run dma -rapid.checks 3; }
+run() { program=$1; shift; echo "== $SECONDS s: $program"; ./$program.test -test.timeout 8m "$@"; }
+layers() { # through the API that it names
+	local -x DOORBELL_TEST_API=$1
+	local briefly=(-test.short -test.skip 'NeverComes|32Bits|Flood|LocalAndRemote|Nonsense|Buckets|Damaged')
+	for layer in events am tag queue coll; do run $layer "${briefly[@]}"; done
+	run dma "${briefly[@]}" -rapid.checks 3
+}
 has() { local out; out=$(cat); [[ $out == *"$1"* ]] || { echo "no $1 in: $out"; false; }; }
 job() { # runs hwprobe check as two ranks of four
 	for rank in $GUEST $((GUEST + 2)); do
@@ -46,8 +51,8 @@ var boots = []struct{ name, flags, script string }{
 		run verbs -test.skip 'LinkGoesDown|HostDies|AsARealNIC|Conformance/one'
 		run verbs -test.run 'AsARealNIC/one'
 		export DOORBELL_BACKEND=verbs
-		layers
-		run doorbell -test.run 'KilledWith|NobodyIsLeft|StoppedPeer|IdleJob|NoAllocation/^window_(8|70000)$'`},
+		layers worker
+		run doorbell -test.run 'KilledWith|NobodyIsLeft|StoppedPeer|IdleJob|NoAllocationPerOperation/^window_(8|70000)$/shared'`},
 
 	// With no backend named, ranks in one guest use shm and the others verbs.
 	{"two guests with different MTUs", "-guests 2 -mtu 1500,9000", `
@@ -55,7 +60,7 @@ var boots = []struct{ name, flags, script string }{
 		job --backend verbs; says '"ranks":4,"backends":["verbs"]'
 		run verbs -test.run Conformance
 		run doorbell -test.run 'SizesAroundAnMTU'
-		layers
+		layers shared
 		run verbs -test.run HostDies`},
 
 	{"loss and reordering", "-guests 2", `
@@ -77,7 +82,7 @@ func TestRig(t *testing.T) {
 	for _, args := range [][]string{
 		{"CGO_ENABLED=0", "go", "build", "-o", bin + "/plain/", "./cmd/hwprobe"},
 		{"go", "build", "-o", bin, "./cmd/hwprobe"},
-		{"go", "test", "-c", "-tags", "rdma", "-o", bin, ".", "./hal/verbs", "./events", "./am", "./queue", "./dma", "./coll"},
+		{"go", "test", "-c", "-tags", "rdma", "-o", bin, ".", "./hal/verbs", "./events", "./am", "./tag", "./queue", "./dma", "./coll"},
 	} {
 		cmd := exec.Command("env", args...)
 		cmd.Dir = "../.."
