@@ -55,7 +55,7 @@ type operation struct {
 
 func (e *Engine) newGroup(id uint64, members team) *WorkerGroup {
 	g := &WorkerGroup{team: members, engine: e, header: header{group: id, number: am.FirstNumber}}
-	g.plan.group, e.groups[id] = g, g
+	g.group, e.groups[id] = g, g
 	return g
 }
 

@@ -51,9 +51,10 @@ func (s signature) count() int {
 
 func (s signature) describe(purpose string) string {
 	kind, op := s.kind(), kernel.Op(s.what>>52%16)
-	if kind == kindValues {
+	switch kind {
+	case kindValues:
 		return fmt.Sprintf("%q", purpose)
-	} else if kind == KindBarrier || kind == kindSplit {
+	case KindBarrier, kindSplit:
 		return kind.String()
 	}
 	text := fmt.Sprintf("%v of %d %v", kind, s.count(), s.element())

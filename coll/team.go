@@ -59,9 +59,10 @@ func (t *team) tree(root int, out *tree) []branch {
 		} else {
 			other, held.low = branch{held.low, held.low, middle}, middle
 		}
-		if t.me == held.index {
+		switch t.me {
+		case held.index:
 			children = append(children, other)
-		} else if t.me == other.index {
+		case other.index:
 			out.parent, out.low, out.high = held.index, other.low, other.high
 		}
 		if t.me >= other.low && t.me < other.high {

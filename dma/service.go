@@ -75,9 +75,10 @@ func (s *service) Serve(request, reply []byte) error {
 		return errRequest
 	}
 	runs, data := request[requestHeader:end], request[end:]
-	if kind == transferAccumulate {
+	switch kind {
+	case transferAccumulate:
 		return s.accumulate(&how, runs, data, le.Uint64(header[8:]), reply)
-	} else if kind == transferGet {
+	case transferGet:
 		data = reply
 	}
 	for ; len(runs) > 0; runs = runs[runSize:] {
@@ -136,13 +137,15 @@ func (s *service) accumulate(how *kernel.Combiner, runs, data []byte, skip uint6
 			return err
 		}
 		end := start + run.Block*run.Count
-		for n := 0; done < end && holder == 0; done += n {
+		for done < end && holder == 0 {
+			var n int
 			row, within := (done-start)/run.Block, (done-start)%run.Block
 			rows := kernel.Rows{Block: run.Block - within, Count: 1, DstStride: run.Stride, SrcStride: run.Block}
 			if within == 0 {
 				rows.Count = run.Count - row
 			}
 			n, holder = g.accumulate(how, s.bytes, run.Offset+row*run.Stride+within, data[done:], rows, s.holder)
+			done += n
 		}
 		start = end
 	}

@@ -207,7 +207,8 @@ func (c *cursors) mapped(kind transferKind, how *kernel.Combiner, m *mapping) (h
 	case transferPut:
 		layout.Move(&c.remote, &c.local, c.local.Left())
 	default:
-		for done := 0; c.local.Left() > 0 && holder == 0; {
+		for c.local.Left() > 0 && holder == 0 {
+			var done int
 			offset, from, rows := layout.Rows(&c.remote, &c.local, c.local.Left())
 			done, holder = m.guard.accumulate(how, m.Bytes, offset, from, rows, m.holder)
 			c.remote.Skip(done)

@@ -75,7 +75,7 @@ func reals[T integer | float32 | float64](c *Combiner, dst, a, b []T) {
 	case ScaledSum:
 		scale := Elements[T](c.Scale[:])[0]
 		for i := range dst {
-			dst[i] = a[i] + T(scale*b[i])
+			dst[i] = a[i] + T(scale*b[i]) //nolint:unconvert // it rounds
 		}
 	case Product:
 		for i := range dst {
@@ -106,7 +106,7 @@ func complexes[T float32 | float64](c *Combiner, dst, a, b []T) {
 		if c.Op == ScaledSum {
 			factor = Elements[T](c.Scale[:])
 		}
-		re, im := T(factor[0]*b[i])-T(factor[1]*b[i+1]), T(factor[0]*b[i+1])+T(factor[1]*b[i])
+		re, im := T(factor[0]*b[i])-T(factor[1]*b[i+1]), T(factor[0]*b[i+1])+T(factor[1]*b[i]) //nolint:unconvert // they round
 		if c.Op == ScaledSum {
 			re, im = a[i]+re, a[i+1]+im
 		}

@@ -54,7 +54,7 @@ func arithmetic[T Number]() map[Op]func(a, b, scale T) T {
 	return map[Op]func(a, b, scale T) T{
 		Replace:   func(_, b, _ T) T { return b },
 		Sum:       func(a, b, _ T) T { return a + b },
-		ScaledSum: func(a, b, scale T) T { return a + T(scale*b) },
+		ScaledSum: func(a, b, scale T) T { return a + T(scale*b) }, //nolint:unconvert // it rounds
 		Product:   func(a, b, _ T) T { return a * b },
 	}
 }
