@@ -73,7 +73,7 @@ func accumulatorOf[T dma.Element](transfer func(doorbell.Shape, dma.Values[T]) *
 
 func adder[T dma.Element](scale T) accumulator {
 	return accumulatorOf(func(at doorbell.Shape, from dma.Values[T]) *dma.Transfer { return dma.Add(at, from, scale) },
-		func(dst, src T) T { return dst + T(scale*src) })
+		func(dst, src T) T { return dst + T(scale*src) }) //nolint:unconvert // the conversion forbids a fused multiply-add
 }
 
 func accumulators() []accumulator {
