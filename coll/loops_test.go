@@ -133,14 +133,11 @@ func TestAgainstPlainLoops(t *testing.T) {
 }
 
 func TestOnHostsOfEveryShape(t *testing.T) {
-	for name, host := range map[string]func(rank int) int{
-		"dealt out": func(rank int) int { return rank % 2 },
-		"uneven":    func(rank int) int { return []int{0, 0, 0, 3, 4, 4}[rank] },
-	} {
-		t.Run(name, func(t *testing.T) {
+	for _, hosts := range [][]int{{0, 1, 0, 1, 0, 1}, {0, 0, 0, 3, 4, 4}} {
+		t.Run(fmt.Sprint(hosts), func(t *testing.T) {
 			Run(t, 6, func(r *Rank) {
 				r.API = Must(either.New(r.Job, either.Worker))
-				Must(r.NewWorker()).Node().Host = host
+				Must(r.NewWorker()).Node().Host = func(rank int) int { return hosts[rank] }
 				agree(r, r.API.World(), counts()...)
 				r.Sync()
 			})
