@@ -1,6 +1,7 @@
 package dma
 
 import (
+	"context"
 	"errors"
 	"fmt"
 
@@ -59,14 +60,19 @@ func (s *WorkerSync) lockAsked(m *am.Message) error {
 	return nil
 }
 
-// grant passes a mutex on, if it is free.
+// grant passes a mutex on, if it is free. A waiter that is known to be lost would only abandon it.
 func (s *WorkerSync) grant(h *home) {
 	for h.holder == nil && h.waiting.Front() != nil {
 		c := h.waiting.Front().Value
-		if c.place.Remove(); h.abandoned == nil || c.recovers {
+		c.place.Remove()
+		switch lost := context.Cause(s.worker.Node().Peer(c.from.Rank)); {
+		case lost != nil:
+			delete(s.claims, c.ticket)
+			c.answer(nil, lost)
+		case h.abandoned == nil || c.recovers:
 			h.holder = c
 			c.answer(nil, nil)
-		} else {
+		default:
 			delete(s.claims, c.ticket)
 			c.answer(am.AppendError(nil, h.abandoned), nil)
 		}
