@@ -1,0 +1,231 @@
+// Package roce is the reliable connection of RoCEv2: its packets, their frames, and
+// the queue pair as a state machine. It does no I/O and has no clock. The caller
+// hands it packets and the time, and asks what to send.
+package roce
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+)
+
+var be = binary.BigEndian
+
+// Opcode is the first byte of a packet.
+type Opcode uint8
+
+// The opcodes of the reliable connection.
+const (
+	SendFirst Opcode = iota
+	SendMiddle
+	SendLast
+	SendLastImm
+	SendOnly
+	SendOnlyImm
+	WriteFirst
+	WriteMiddle
+	WriteLast
+	WriteLastImm
+	WriteOnly
+	WriteOnlyImm
+	ReadRequest
+	ReadFirst
+	ReadMiddle
+	ReadLast
+	ReadOnly
+	Ack
+	AtomicAck
+	CompareSwap
+	FetchAdd
+
+	otherTransports Opcode = 32 // and above
+)
+
+// Traits say where a packet stands in its message, and which headers it has.
+type Traits uint8
+
+// The traits. The headers are in the order in which they follow the base header.
+const (
+	First Traits = 1 << iota
+	Last
+	HasRange    // RETH: Addr, RKey and Length
+	HasOperands // AtomicETH: Addr, RKey, Operand and Compare
+	HasSyndrome // AETH: Syndrome and MSN
+	HasResult   // AtomicAckETH: Operand
+	HasImm
+	bare // it has no payload
+
+	only = First | Last
+)
+
+var opcodes = [256]struct {
+	Traits
+	name string
+}{
+	SendFirst:    {First, "send-first"},
+	SendMiddle:   {0, "send-middle"},
+	SendLast:     {Last, "send-last"},
+	SendLastImm:  {Last | HasImm, "send-last"},
+	SendOnly:     {only, "send"},
+	SendOnlyImm:  {only | HasImm, "send"},
+	WriteFirst:   {First | HasRange, "write-first"},
+	WriteMiddle:  {0, "write-middle"},
+	WriteLast:    {Last, "write-last"},
+	WriteLastImm: {Last | HasImm, "write-last"},
+	WriteOnly:    {only | HasRange, "write"},
+	WriteOnlyImm: {only | HasRange | HasImm, "write"},
+	ReadRequest:  {only | HasRange | bare, "read"},
+	ReadFirst:    {First | HasSyndrome, "data-first"},
+	ReadMiddle:   {0, "data-middle"},
+	ReadLast:     {Last | HasSyndrome, "data-last"},
+	ReadOnly:     {only | HasSyndrome, "data"},
+	Ack:          {HasSyndrome | bare, "ack"},
+	AtomicAck:    {HasSyndrome | HasResult | bare, "atomic-ack"},
+	CompareSwap:  {only | HasOperands | bare, "compare-swap"},
+	FetchAdd:     {only | HasOperands | bare, "fetch-add"},
+}
+
+// Is reports whether o has any of the traits.
+func (o Opcode) Is(t Traits) bool { return opcodes[o].Traits&t != 0 }
+
+func (o Opcode) String() string {
+	if o > FetchAdd {
+		return fmt.Sprintf("opcode-%#02x", uint8(o))
+	}
+	return opcodes[o].name
+}
+
+// Syndrome is what an acknowledgement says.
+type Syndrome uint8
+
+const (
+	syndromeAck  Syndrome = 0x1f // with no limit on credit
+	syndromeRNR  Syndrome = 0x20 // plus the code of the time to wait
+	nakSequence  Syndrome = 0x60
+	nakInvalid   Syndrome = 0x61
+	nakAccess    Syndrome = 0x62
+	nakOperation Syndrome = 0x63
+)
+
+// OK reports whether s is a plain acknowledgement.
+func (s Syndrome) OK() bool { return s < syndromeRNR }
+
+func (s Syndrome) notReady() bool { return s&^0x1f == syndromeRNR }
+
+func (s Syndrome) String() string {
+	switch {
+	case s.OK():
+		return "ok"
+	case s.notReady():
+		return "receiver not ready"
+	case s >= nakSequence && s <= nakOperation:
+		return [...]string{"out of sequence", "invalid request", "access denied", "remote failure"}[s-nakSequence]
+	}
+	return fmt.Sprintf("syndrome %#02x", uint8(s))
+}
+
+const (
+	// BaseSize is the size of the header that every packet has, the BTH.
+	BaseSize = 12
+
+	// QPOffset is where the three bytes of the destination's number are in it.
+	QPOffset = 5
+
+	psnMask      = 1<<24 - 1
+	defaultPKey  = 0xffff
+	maxExtension = 20 // of a packet with a payload
+)
+
+// Packet is what UDP carries, less the ICRC. Its opcode's traits say which fields count.
+type Packet struct {
+	Opcode   Opcode
+	AckReq   bool
+	Syndrome Syndrome
+	PKey     uint16
+	QP, PSN  uint32 // of 24 bits, as is MSN
+	MSN, Imm uint32
+
+	RKey, Length           uint32
+	Addr, Operand, Compare uint64
+
+	Payload []byte
+}
+
+// Why a packet is refused.
+var (
+	ErrMalformed = errors.New("it is cut short, or its headers disagree")
+	ErrICRC      = errors.New("its ICRC is wrong")
+)
+
+// extensions holds the size of each opcode's further headers.
+var extensions = func() (sizes [256]uint8) {
+	for o := range sizes {
+		for trait, size := range map[Traits]uint8{HasRange: 16, HasOperands: 28, HasSyndrome: 4, HasResult: 8, HasImm: 4} {
+			if Opcode(o).Is(trait) {
+				sizes[o] += size
+			}
+		}
+	}
+	return sizes
+}()
+
+// Decode reads b, to which the payload then points.
+func (p *Packet) Decode(b []byte) error {
+	if len(b) < BaseSize || len(b)%4 != 0 || b[1]&0x0f != 0 { // the last is the version
+		return ErrMalformed
+	}
+	o := Opcode(b[0])
+	start, end := BaseSize+int(extensions[o]), len(b)-int(b[1]>>4&3)
+	if end < start || o.Is(bare) && len(b) > start {
+		return ErrMalformed
+	}
+	*p = Packet{Opcode: o, AckReq: b[8]&0x80 != 0, PKey: be.Uint16(b[2:]), QP: be.Uint32(b[4:]) & psnMask, PSN: be.Uint32(b[8:]) & psnMask, Payload: b[start:end]}
+	switch h := b[BaseSize:]; {
+	case o.Is(HasRange):
+		p.Addr, p.RKey, p.Length = be.Uint64(h), be.Uint32(h[8:]), be.Uint32(h[12:])
+	case o.Is(HasOperands):
+		p.Addr, p.RKey, p.Operand, p.Compare = be.Uint64(h), be.Uint32(h[8:]), be.Uint64(h[12:]), be.Uint64(h[20:])
+	case o.Is(HasSyndrome):
+		if p.Syndrome, p.MSN = Syndrome(h[0]), be.Uint32(h)&psnMask; o.Is(HasResult) {
+			p.Operand = be.Uint64(h[4:])
+		}
+	}
+	if o.Is(HasImm) {
+		p.Imm = be.Uint32(b[start-4:])
+	}
+	return nil
+}
+
+// encodeHeaders writes all but the payload, and returns where that starts and where its padding ends.
+func (p *Packet) encodeHeaders(b []byte) (start, end int) {
+	o, pad := p.Opcode, -len(p.Payload)&3
+	start = BaseSize + int(extensions[o])
+	end = start + len(p.Payload) + pad
+	be.PutUint32(b[end-4:], 0) // the padding; what else this covers is written after it
+	be.PutUint32(b, uint32(o)<<24|uint32(pad)<<20|uint32(p.PKey))
+	be.PutUint32(b[4:], p.QP&psnMask)
+	if be.PutUint32(b[8:], p.PSN&psnMask); p.AckReq {
+		b[8] = 0x80
+	}
+	switch h := b[BaseSize:]; {
+	case o.Is(HasRange):
+		be.PutUint64(h, p.Addr)
+		be.PutUint64(h[8:], uint64(p.RKey)<<32|uint64(p.Length))
+	case o.Is(HasOperands):
+		be.PutUint64(h, p.Addr)
+		be.PutUint32(h[8:], p.RKey)
+		be.PutUint64(h[12:], p.Operand)
+		be.PutUint64(h[20:], p.Compare)
+	case o.Is(HasSyndrome):
+		if be.PutUint32(h, uint32(p.Syndrome)<<24|p.MSN&psnMask); o.Is(HasResult) {
+			be.PutUint64(h[4:], p.Operand)
+		}
+	}
+	if o.Is(HasImm) {
+		be.PutUint32(b[start-4:], p.Imm)
+	}
+	return start, end
+}
+
+// distance returns how far the sequence number a is ahead of b.
+func distance(a, b uint32) int { return int(int32((a-b)<<8) >> 8) }
