@@ -34,7 +34,7 @@ type conn struct {
 	oldest    uint32           // the number of the first of them
 	quiet     int              // works since one was signalled
 	signalled int              // how many of them will complete
-	unflushed fifo.Queue[hal.Ticket]
+	ledger    rcwire.Ledger
 }
 
 func (p *wirePort) conn(id hal.Conn) *conn {
@@ -49,14 +49,8 @@ func (p *wirePort) Connect(ctx context.Context, id hal.Conn, h hal.Handshake) er
 	if err != nil {
 		return fmt.Errorf("%s: %w", p.device.info.Name, err)
 	}
-	encoded, err := h.Swap(ctx, mine.Encode())
-	if err == nil {
-		err = p.attach(c, mine, encoded)
-	}
-	if err == nil {
-		_, err = h.Swap(ctx, nil) // nothing is sent until both ends can receive
-	}
-	if err != nil {
+	anyRoute := func(rcwire.Address) (uint16, error) { return mine.MTU, nil }
+	if err := rcwire.Meet(ctx, h, mine, anyRoute, func(peer rcwire.Address) error { return p.attach(c, mine, peer) }); err != nil {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		return errors.Join(err, p.destroy(c))
@@ -95,16 +89,12 @@ func (p *wirePort) create(id hal.Conn) (*conn, rcwire.Address, error) {
 	return c, address, nil
 }
 
-func (p *wirePort) attach(c *conn, mine rcwire.Address, encoded []byte) error {
-	peer, err := rcwire.DecodeAddress(encoded)
-	if err != nil {
-		return err
-	}
+func (p *wirePort) attach(c *conn, mine, peer rcwire.Address) error {
 	d := p.device
 	path := d.path
 	path.Global, path.GID, path.LID = mine.NeedsGRH || peer.NeedsGRH, peer.GID, peer.LID
 	path.QP, path.SendPSN, path.ReceivePSN = peer.QP, mine.PSN, peer.PSN
-	path.MTU, path.ReadsOut = int(min(mine.MTU, peer.MTU)), min(d.context.Attr.MaxReadsOut, int(peer.ReadsIn))
+	path.MTU, path.ReadsOut = int(peer.MTU), min(d.context.Attr.MaxReadsOut, int(peer.ReadsIn))
 	// On Ethernet this may wait for a neighbour's answer, so it does not hold the lock.
 	if err := c.qp.Connect(path); err != nil {
 		return fmt.Errorf("%s, from GID %d to %v: %w", d.info.Name, path.GIDIndex, netip.AddrFrom16(peer.GID).Unmap(), err)

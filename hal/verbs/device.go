@@ -186,11 +186,7 @@ func (d *device) Deregister(region *hal.Region) error {
 }
 
 func (d *device) Import(_ context.Context, encoded []byte) (*hal.Remote, error) {
-	key, err := rcwire.DecodeKey(encoded)
-	if err != nil {
-		return nil, err
-	}
-	return &hal.Remote{Size: key.Size, Access: key.Access, Handle: &key}, nil
+	return rcwire.Import(encoded)
 }
 
 func (d *device) NewPort(bell hal.Bell) (hal.Port, error) {

@@ -4,7 +4,6 @@ package verbs
 
 import (
 	"encoding/binary"
-	"fmt"
 
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/ibv"
@@ -32,11 +31,7 @@ func (p *wirePort) Post(batch []hal.Descriptor) (n int) {
 		if p.queues.Room() < 2 {
 			p.queues.Post(p.refused)
 		}
-		// One read makes all the puts before it visible, so only the last of a run needs one.
-		// Large ones get their own, so that their progress shows.
-		d := &batch[n]
-		covered := len(d.Data) <= rcwire.FrameSize && n+1 < len(batch) && batch[n+1].Conn == d.Conn && batch[n+1].Op == hal.OpPut && batch[n+1].Flags&hal.Lazy == 0
-		if !p.prepare(d, covered) {
+		if !p.prepare(&batch[n], rcwire.Covered(batch[n:])) {
 			break
 		}
 	}
@@ -54,12 +49,13 @@ func (p *wirePort) prepare(d *hal.Descriptor, covered bool) bool {
 	if c.works.Len()+3 > c.depth || d.Atomic() && len(p.freeWords) == 0 {
 		return false
 	}
-	r := ibv.Request{Local: d.Data, Imm: d.Imm, Operand: d.Operand, Compare: d.Compare, Remote: c.peer.FlushAddr, RKey: c.peer.FlushKey}
-	w := work{ticket: d.Ticket(), op: d.Op}
-	if d.Remote != nil {
-		key := d.Remote.Handle.(*rcwire.Key)
-		r.Remote, r.RKey = key.Addr+d.Offset, key.RKey
+	addr, rkey, err := rcwire.Target(d, &c.peer)
+	if err != nil {
+		p.cq.Reject(d, err)
+		return true
 	}
+	r := ibv.Request{Local: d.Data, Imm: d.Imm, Operand: d.Operand, Compare: d.Compare, Remote: addr, RKey: rkey}
+	w := work{ticket: d.Ticket(), op: d.Op}
 	if d.Region != nil {
 		r.LKey = d.Region.Handle.(*registration).mr.LKey
 	}
@@ -79,10 +75,6 @@ func (p *wirePort) prepare(d *hal.Descriptor, covered bool) bool {
 			r.Opcode = ibv.WriteImm
 		}
 	default:
-		if r.Remote%8 != 0 {
-			p.cq.Reject(d, fmt.Errorf("%w: the word's address at the target is no multiple of 8", hal.ErrAlign))
-			return true
-		}
 		if r.Opcode = ibv.FetchAdd; d.Op == hal.OpCompareSwap {
 			r.Opcode = ibv.CompareSwap
 		}
@@ -91,8 +83,7 @@ func (p *wirePort) prepare(d *hal.Descriptor, covered bool) bool {
 		r.Local, r.LKey = p.word(w.word), p.private.LKey
 	}
 
-	// A write's completion says that the far NIC has it. Only a read after it says that the far CPU sees it.
-	flush := d.Op == hal.OpPut && d.Flags&hal.SignalRemote != 0 && d.Flags&hal.Lazy == 0
+	flush := rcwire.Awaited(d)
 	if flush && c.peer.FlushAddr == 0 {
 		if flush = false; !covered || c.works.Len()+4 > c.depth {
 			r.Flags |= ibv.Signaled
@@ -138,7 +129,7 @@ func (p *wirePort) sent(wc *ibv.Completion) {
 	}
 	if status, _ := wc.Status(); status != ibv.Success && !c.broken {
 		if status == ibv.AccessDenied {
-			p.cq.Finish(&c.works.At(before).ticket, 0, fmt.Errorf("%w: the target's NIC has refused it", hal.ErrKey))
+			p.cq.Finish(&c.works.At(before).ticket, 0, rcwire.ErrRefused)
 		}
 		p.fail(c, p.explain(wc))
 	}
@@ -157,19 +148,8 @@ func (p *wirePort) retire(c *conn, n int) {
 			value = binary.NativeEndian.Uint64(p.word(w.word))
 			p.freeWords = append(p.freeWords, w.word)
 		}
-		if c.broken {
-			continue
+		if !c.broken {
+			c.ledger.Retire(&p.cq, &c.peer, w.op, &w.ticket, value)
 		}
-		if w.op == hal.OpPut && c.peer.FlushAddr != 0 {
-			if p.cq.Reusable(&w.ticket); w.ticket.Owed != 0 {
-				c.unflushed.Push(w.ticket)
-			}
-			continue
-		}
-		for w.op != hal.OpSend && c.unflushed.Len() > 0 {
-			p.cq.Finish(c.unflushed.At(0), 0, nil)
-			c.unflushed.Drop()
-		}
-		p.cq.Finish(&w.ticket, value, nil)
 	}
 }

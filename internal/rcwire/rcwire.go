@@ -1,8 +1,7 @@
 // Package rcwire is what two devices must agree on to share a reliable connection,
 // whatever backend drives each. All numbers are big-endian, as on the wire itself.
 //
-// Connecting is two swaps: an [Address], and then nothing, which says that the
-// queue pair is ready. After that:
+// Connecting is the three swaps of [Meet]. After that:
 //
 //   - A message is a SEND with immediate, of at most [FrameSize] bytes.
 //   - A put is an RDMA WRITE. With an immediate it raises that destination event.
@@ -12,6 +11,7 @@
 package rcwire
 
 import (
+	"context"
 	"encoding/binary"
 	"fmt"
 	"net/netip"
@@ -46,11 +46,14 @@ type Address struct {
 	QP, PSN   uint32 // of 24 bits; PSN is that of the first packet that it sends
 	GID       [16]byte
 	LID       uint16
-	MTU       uint16 // the largest that it can take; the smaller end's is used
+	MTU       uint16 // the largest that it can take
 	ReadsIn   uint8  // how many reads and atomics it serves at once
 	NeedsGRH  bool
 	FlushAddr uint64 // a byte that the peer may read, or 0 if a WRITE is visible once it is acknowledged
 	FlushKey  uint32
+
+	// AcksUnasked says that it soon acknowledges packets that do not ask for it, which NICs need not do.
+	AcksUnasked bool
 }
 
 // Encode returns the bytes of a.
@@ -61,10 +64,41 @@ func DecodeAddress(b []byte) (a Address, err error) {
 	if !decode(b, &a) {
 		return a, fmt.Errorf("%w: its %d bytes are no address of RC version %d", hal.ErrProtocol, len(b), version)
 	}
-	if a.QP>>24 != 0 || a.PSN>>24 != 0 || a.MTU < 256 || a.MTU > 4096 || a.MTU&(a.MTU-1) != 0 || a.ReadsIn == 0 {
+	if a.QP>>24 != 0 || a.PSN>>24 != 0 || !validMTU(a.MTU) || a.ReadsIn == 0 {
 		return a, fmt.Errorf("%w: its address is %+v", hal.ErrProtocol, a)
 	}
 	return a, nil
+}
+
+func validMTU(n uint16) bool { return n >= 256 && n <= 4096 && n&(n-1) == 0 }
+
+// Meet is one end's part in connecting. The ends swap their addresses; then the MTU that route
+// finds for the way to the other; then nothing, which says that ready has returned and so
+// the queue pair can receive. ready gets the peer's address with the least of the MTUs.
+func Meet(ctx context.Context, h hal.Handshake, mine Address, route func(peer Address) (mtu uint16, err error), ready func(peer Address) error) error {
+	encoded, err := h.Swap(ctx, mine.Encode())
+	if err != nil {
+		return err
+	}
+	peer, err := DecodeAddress(encoded)
+	if err != nil {
+		return err
+	}
+	var there, back uint16
+	if there, err = route(peer); err != nil {
+		return err
+	}
+	if encoded, err = h.Swap(ctx, encode(there)); err != nil {
+		return err
+	}
+	if !decode(encoded, &back) || !validMTU(back) {
+		return fmt.Errorf("%w: %x is no MTU", hal.ErrProtocol, encoded)
+	}
+	peer.MTU = min(mine.MTU, peer.MTU, there, back)
+	if err = ready(peer); err == nil {
+		_, err = h.Swap(ctx, nil)
+	}
+	return err
 }
 
 // Key names registered memory.
@@ -84,6 +118,33 @@ func DecodeKey(b []byte) (k Key, err error) {
 	}
 	return k, nil
 }
+
+// Import is hal.Device's. The Handle is a *Key.
+func Import(encoded []byte) (*hal.Remote, error) {
+	key, err := DecodeKey(encoded)
+	if err != nil {
+		return nil, err
+	}
+	return &hal.Remote{Size: key.Size, Access: key.Access, Handle: &key}, nil
+}
+
+// Target returns the address and the key that d is aimed at. A misaligned atomic
+// is an error here, since at the target it would end the connection.
+func Target(d *hal.Descriptor, peer *Address) (addr uint64, rkey uint32, err error) {
+	if d.Remote == nil {
+		return peer.FlushAddr, peer.FlushKey, nil
+	}
+	key := d.Remote.Handle.(*Key)
+	if addr = key.Addr + d.Offset; d.Atomic() && addr%8 != 0 {
+		err = errAlign
+	}
+	return addr, key.RKey, err
+}
+
+var errAlign = fmt.Errorf("%w: the word's address at the target is no multiple of 8", hal.ErrAlign)
+
+// ErrRefused ends a request whose key, range or access the target has refused.
+var ErrRefused = fmt.Errorf("%w: the target's NIC has refused it", hal.ErrKey)
 
 func encode(v any) []byte {
 	b, _ := binary.Append([]byte{version}, binary.BigEndian, v) // its size is fixed

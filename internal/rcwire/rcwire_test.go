@@ -16,7 +16,7 @@ var (
 // Another backend speaks these bytes, so they may change only with the version.
 func TestEncoding(t *testing.T) {
 	for got, want := range map[string]string{
-		hex.EncodeToString(address.Encode()): "01" + "0000001100abcdef" + "fe000000000000000000000000000001" + "000704001000" + "000000000000100000000022",
+		hex.EncodeToString(address.Encode()): "01" + "0000001100abcdef" + "fe000000000000000000000000000001" + "000704001000" + "000000000000100000000022" + "00",
 		hex.EncodeToString(key.Encode()):     "01" + "00007f0000001000" + "0000000000001000" + "00001234" + "01",
 	} {
 		if got != want {
