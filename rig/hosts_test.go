@@ -37,10 +37,10 @@ func TestHosts(t *testing.T) {
 	}{
 		{name: "shm within hosts and tcp between", flags: "-hosts 3 -n 2", script: "hwprobe check --json", want: `"ranks":6,"backends":["shm","tcp"]`},
 		{name: "loss", flags: "-loss 3", want: "All is right", script: asRank + `hwprobe check
-			nft list table inet loss | grep -q 'packets [1-9].* drop'`},
+			hosts on bridge nft list table bridge loss | grep -q 'packets [1-9].* drop'`},
 		{name: "IPv6 alone", want: "over tcp", script: asRank + `ip -4 address flush dev eth0; MASTER_ADDR=2001:db8::1 hwprobe check`},
 		{name: "several interfaces, and the first is cut", want: "over tcp", script: asRank + severalInterfaces + `
-			hosts cut eth0; MASTER_ADDR=198.51.100.1 hwprobe check`},
+			hosts cut; MASTER_ADDR=198.51.100.1 hwprobe check`},
 		{name: "a named interface carries the data", want: "over tcp", script: asRank + severalInterfaces + `
 			DOORBELL_TCP_PORTS=41000-41020 hwprobe check --device ETH1
 			[ $(sent eth1) -gt 10000000 ] && [ $(sent eth0) -lt 1000000 ]`},
