@@ -100,6 +100,8 @@ func (s *settings) openDevice(driver hal.Driver, want string) (hal.Device, error
 	var reasons []string
 	for _, info := range infos {
 		switch {
+		case want == "" && driver.Info().Exclusive && info.Unusable == "":
+			reasons = append(reasons, fmt.Sprintf("it takes %s over only if DOORBELL_DEVICE names it", info.Name))
 		case want != "" && !driver.Info().HostOnly && !strings.EqualFold(info.Name, want):
 			reasons = append(reasons, fmt.Sprintf("%s is not %q", info.Name, want))
 		case info.Unusable != "":

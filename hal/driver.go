@@ -40,6 +40,10 @@ type DriverInfo struct {
 	// Explicit marks a backend that is used only when it is asked for by name.
 	Explicit bool
 
+	// Exclusive marks a backend that takes a device over, for one process at a time. It is
+	// used only on a device that the user names.
+	Exclusive bool
+
 	Options []Option
 }
 

@@ -3,6 +3,7 @@ package hal
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -56,6 +57,14 @@ func (o Options) Int(name string, low, high, standard int) (int, error) {
 		return 0, o.invalid(name, fmt.Sprintf("a number from %d to %d", low, high))
 	}
 	return int(n), nil
+}
+
+// Choice returns one of the choices, which are in lower case, or "" if it is not set.
+func (o Options) Choice(name string, choices ...string) (string, error) {
+	if text := o.text(name); text == "" || slices.Contains(choices, text) {
+		return text, nil
+	}
+	return "", o.invalid(name, strings.Join(choices, " or "))
 }
 
 // Range returns the first and last of a range of ports, or zeros if it is not set.

@@ -7,6 +7,7 @@
 package hwprobe
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -20,6 +21,7 @@ import (
 
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/hal"
+	_ "github.com/doorbell/doorbell/hal/afxdp" // which programs otherwise import by name
 	"github.com/doorbell/doorbell/internal/launch"
 )
 
@@ -81,6 +83,9 @@ func (f *jobFlags) run(ctx context.Context, body func(*doorbell.Job) error) erro
 	if f.device != "" {
 		options = append(options, doorbell.WithDevice(f.device))
 	}
+	if err := f.needsTwoHosts(); err != nil {
+		return err
+	}
 	job, err := doorbell.Join(ctx, options...)
 	if err != nil {
 		return err
@@ -102,6 +107,18 @@ func (f *jobFlags) run(ctx context.Context, body func(*doorbell.Job) error) erro
 		return exitCode(code) // the rank has said why
 	}
 	return err
+}
+
+// needsTwoHosts refuses to start a partner that could not have the device too.
+func (f *jobFlags) needsTwoHosts() error {
+	names := cmp.Or(f.backend, os.Getenv("DOORBELL_BACKEND"))
+	for name := range strings.SplitSeq(strings.ReplaceAll(names, " ", ","), ",") {
+		if d, err := hal.Lookup(name); err == nil && d.Info().Exclusive && os.Getenv("WORLD_SIZE") == "" {
+			return fmt.Errorf("%s takes an interface for one process, so this needs two hosts. Run it on both with --device INTERFACE and "+
+				"WORLD_SIZE=2 MASTER_ADDR=FIRST-HOST DOORBELL_TOKEN=SECRET, and with RANK=0 on the first and RANK=1 on the second", d.Info().Name)
+		}
+	}
+	return nil
 }
 
 // backendsOf returns the backends that reach the other ranks, or this one if it is alone.

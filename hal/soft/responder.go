@@ -44,7 +44,7 @@ func (p *Port) step() (received int, worked bool) {
 			for range in.Value {
 				p.cq.Raise(in.Imm)
 			}
-		} else if c != nil && c.err == nil {
+		} else if c != nil && c.err == nil && in.Kind != hal.Progress {
 			if c.err = p.take(c, in); c.err != nil {
 				faulty = append(faulty, c)
 			}

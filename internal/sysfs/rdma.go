@@ -132,6 +132,14 @@ func (d RDMADevice) Info() hal.DeviceInfo {
 	return info
 }
 
+// InterfaceRate returns a network interface's speed in Gb/s, or nil.
+func InterfaceRate(root, name string) *float64 {
+	if mbps, _ := strconv.Atoi(read(filepath.Join(root, "class/net", name), "speed")); mbps > 0 {
+		return new(float64(mbps) / 1000)
+	}
+	return nil
+}
+
 // near takes a mask of CPUs: groups of hexadecimal digits, the highest first.
 func near(mask string) bool {
 	var allowed unix.CPUSet

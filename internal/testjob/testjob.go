@@ -23,6 +23,7 @@ import (
 	"github.com/doorbell/doorbell/dma"
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
+	_ "github.com/doorbell/doorbell/hal/afxdp"
 	_ "github.com/doorbell/doorbell/hal/haltest" // for the backend chaos
 	"github.com/doorbell/doorbell/internal/either"
 	"github.com/doorbell/doorbell/internal/launch"

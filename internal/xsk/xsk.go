@@ -1,0 +1,133 @@
+// Package xsk takes an interface's RoCEv2 packets away from the kernel: an XDP program, and an
+// AF_XDP socket on each receive queue. It needs Linux 5.18.
+package xsk
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// Where the XDP program runs.
+const (
+	Native  = "native"  // in the driver
+	Generic = "generic" // after it, which works with any and is slower
+)
+
+// MaxWhole is the largest frame that needs no multi-buffer support, which came with Linux 6.6.
+const MaxWhole = 4096 - unix.XDP_PACKET_HEADROOM
+
+// What Open fails with, beside the kernel's own errors.
+var (
+	ErrOtherProcess  = errors.New("another doorbell process has the interface")
+	ErrOtherProgram  = errors.New("another XDP program is attached")
+	ErrAttach        = errors.New("attaching the XDP program")
+	ErrNoMultiBuffer = errors.New("the kernel has no multi-buffer AF_XDP")
+)
+
+// Config describes a NIC.
+type Config struct {
+	Index    int    // of the interface
+	Queues   int    // that it receives on
+	Frame    int    // the largest, of at most 8 KiB
+	Mode     string // Native, Generic, or empty for the best that works
+	BusyPoll bool   // run the driver from Receive, and not from interrupts
+}
+
+// NIC is an interface's sockets. It is not safe for concurrent use.
+type NIC struct {
+	Config
+	Sockets []Socket // by queue
+
+	program program
+
+	// In Go's poller, the sockets would wake a thread for every packet even while somebody
+	// polls. So Go watches an epoll, which holds a socket only from Arm until its next packet.
+	alarm   *os.File
+	alarmFD int
+	watcher sync.WaitGroup
+}
+
+// Open takes the interface over. From Arm on, a goroutine calls ring when a packet comes.
+func Open(c Config, ring func()) (_ *NIC, err error) {
+	n := &NIC{Config: c, Sockets: make([]Socket, c.Queues)}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, n.Close())
+		}
+	}()
+	if err := n.program.load(c.Queues); err != nil {
+		return nil, fmt.Errorf("loading the XDP program: %w", err)
+	}
+	if err := n.program.attach(&n.Config); err != nil {
+		return nil, err
+	}
+	chunks := 2048 // room for the windows of four senders
+	if c.Queues > 8 {
+		chunks = 1024
+	}
+	for queue := range n.Sockets {
+		s := &n.Sockets[queue]
+		if err := s.open(&n.Config, queue, chunks); err != nil {
+			return nil, err
+		}
+		if err := n.program.sockets.Put(uint32(queue), uint32(s.fd)); err != nil {
+			return nil, err
+		}
+	}
+	if n.alarmFD, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+		return nil, os.NewSyscallError("epoll", err)
+	}
+	_ = unix.SetNonblock(n.alarmFD, true) // the descriptor is good
+	n.alarm = os.NewFile(uintptr(n.alarmFD), "alarm")
+	raw, _ := n.alarm.SyscallConn() // the file is open
+	n.watcher.Go(func() {
+		_ = raw.Read(func(uintptr) bool { ring(); return false }) // until the file is closed
+	})
+	return n, nil
+}
+
+// Batch is how many frames Receive takes from one queue.
+const Batch = 64
+
+// Receive lends take the frames that have come. It returns how many the busiest queue had.
+func (n *NIC) Receive(take func(frame []byte)) (most int) {
+	for i := range n.Sockets {
+		s := &n.Sockets[i]
+		got := s.receive(Batch, take)
+		if most = max(most, got); got > 0 && s.watched {
+			s.watched = unix.EpollCtl(n.alarmFD, unix.EPOLL_CTL_DEL, s.fd, nil) != nil
+		}
+	}
+	return most
+}
+
+// Arm asks for a ring at the next packet. It reports false if one is waiting.
+func (n *NIC) Arm() bool {
+	for i := range n.Sockets {
+		s := &n.Sockets[i]
+		if s.received.waiting() > 0 {
+			return false
+		}
+		if s.watched = s.watched || unix.EpollCtl(n.alarmFD, unix.EPOLL_CTL_ADD, s.fd, &unix.EpollEvent{Events: unix.EPOLLIN}) == nil; !s.watched {
+			return false
+		}
+	}
+	return true
+}
+
+// Close gives the interface back. ring must be able to return meanwhile.
+func (n *NIC) Close() error {
+	errs := make([]error, len(n.Sockets)+1)
+	if n.alarm != nil {
+		errs[len(n.Sockets)] = n.alarm.Close()
+	}
+	for i := range n.Sockets { // each waits for the kernel's readers, so they wait together
+		n.watcher.Go(func() { errs[i] = n.Sockets[i].close() })
+	}
+	n.watcher.Wait()
+	return errors.Join(append(errs, n.program.close())...)
+}
