@@ -45,7 +45,7 @@ func exchange(r *Rank, n int) {
 
 func TestSizesAroundAnMTU(t *testing.T) {
 	Run(t, 2, func(r *Rank) {
-		for _, n := range []int{1024, 1025, 4097, 1 << 20} {
+		for _, n := range []int{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 1021, 1022, 1023, 1024, 1025, 1026, 1027, 4097, 1 << 20} {
 			exchange(r, n)
 		}
 	})

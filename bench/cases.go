@@ -56,10 +56,16 @@ var suites = []suite{
 	{"shared", "Shared, against MPI_THREAD_MULTIPLE", "shared", 1, func(string) float64 { return 1 }},
 	{"threads", "Shared from 8 goroutines, against MPI with 8 threads", "shared", 8, func(string) float64 { return 2 }},
 	{tcpSuite, "Worker over tcp, against Open MPI and UCX on the same link", "worker", 1, func(name string) float64 { return tcpCases[name].goal }},
+	{afxdpSuite, "Worker over afxdp, against Open MPI and UCX over TCP on the same link", "worker", 1, func(name string) float64 { return afxdpGoals[name] }},
+	{bareSuite, "Worker over afxdp, against a bare loop on AF_XDP", "worker", 1, func(name string) float64 { return bareGoals[name] }},
 	{perftestSuite, "Worker over verbs, against perftest", "worker", 1, func(name string) float64 { return verbsCases[name].goal }},
 }
 
-func (s suite) networked() bool { return s.name == tcpSuite || s.name == perftestSuite }
+func (s suite) onHosts() bool {
+	return s.name == tcpSuite || s.name == afxdpSuite || s.name == bareSuite
+}
+
+func (s suite) networked() bool { return s.onHosts() || s.name == perftestSuite }
 
 func (s suite) has(name string) bool {
 	if s.networked() {
@@ -72,7 +78,7 @@ func pickSuites(names string) (picked []suite, err error) {
 	for name := range strings.SplitSeq(strings.ToLower(names), ",") {
 		i := slices.IndexFunc(suites, func(s suite) bool { return s.name == strings.TrimSpace(name) })
 		if i < 0 {
-			return nil, fmt.Errorf("unknown suite %q; there are worker, shared, threads, tcp and perftest", name)
+			return nil, fmt.Errorf("unknown suite %q; there are worker, shared, threads, tcp, afxdp, bare and perftest", name)
 		}
 		picked = append(picked, suites[i])
 	}

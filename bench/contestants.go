@@ -38,8 +38,8 @@ func (f *field) contestants(s suite, name string, o options) []contestant {
 	if s.name == perftestSuite {
 		return f.verbsContestants(name, o.time)
 	}
-	if s.name == tcpSuite {
-		return f.tcpContestants(name, o.time)
+	if s.onHosts() {
+		return f.networkContestants(s.name, name, o.time)
 	}
 	offset, cases := strconv.Itoa(o.offset), []string{bareLine, name, bareLine}
 	threads := strconv.Itoa(s.threads)

@@ -15,7 +15,7 @@ import (
 
 // field is the programs that take part.
 type field struct {
-	hwprobe            string
+	hwprobe, bare      string
 	mpirun, openMPI    string // the launcher, and our program built for it
 	mpiexec, mpich     string
 	perftest, versions string
@@ -47,7 +47,7 @@ func install(ctx context.Context, from string) (*field, error) {
 	if _, err := exec.LookPath("micromamba"); from == "" && err == nil {
 		from = "conda-forge"
 	}
-	f := &field{hwprobe: bin + "/hwprobe", openMPI: bin + "/mpi-openmpi", mpich: bin + "/mpi-mpich"}
+	f := &field{hwprobe: bin + "/hwprobe", bare: bin + "/barexdp", openMPI: bin + "/mpi-openmpi", mpich: bin + "/mpi-mpich"}
 	var openCC, mpichCC []string
 	switch strings.ToLower(from) {
 	case "conda-forge":
@@ -62,7 +62,7 @@ func install(ctx context.Context, from string) (*field, error) {
 	}
 	source := []string{"-O2", "-Wall", "-Wextra", "-pthread", "bench/peers/mpi.c", "-o"}
 	for _, argv := range [][]string{
-		{"go", "build", "-o", f.hwprobe, "./cmd/hwprobe"},
+		{"go", "build", "-o", bin + "/", "./cmd/hwprobe", "./bench/barexdp"},
 		append(append(openCC, source...), f.openMPI),
 		append(append(mpichCC, source...), f.mpich),
 	} {

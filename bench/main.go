@@ -26,6 +26,7 @@ type options struct {
 	rounds int
 	time   time.Duration
 	offset int
+	mtu    int
 	from   string
 	chart  string
 }
@@ -45,10 +46,11 @@ func main() {
 func parseFlags() (o options, err error) {
 	cases := flag.String("case", "", "the cases, with commas between (default: the headline ones)")
 	sweep := flag.Bool("sweep", false, "time the kinds that -case names, or the main ones, at sizes from 0 B to 64 MiB")
-	names := flag.String("suite", "worker,shared,threads", "the comparisons to make; there are also tcp, and perftest, which needs an RDMA device, and bin/hwprobe")
+	names := flag.String("suite", "worker,shared,threads", "the comparisons to make; there are also tcp; afxdp and bare, which need root; and perftest, which needs an RDMA device, and bin/hwprobe")
 	flag.IntVar(&o.rounds, "rounds", 5, "how often each contestant runs each case")
 	flag.DurationVar(&o.time, "time", 200*time.Millisecond, "how long one run times its case")
 	flag.IntVar(&o.offset, "offset", 0, "shift buffers and offsets by this many bytes")
+	flag.IntVar(&o.mtu, "mtu", 1500, "of the link between two hosts")
 	flag.StringVar(&o.from, "from", "", "conda-forge or debian (default: conda-forge if micromamba is there)")
 	flag.StringVar(&o.chart, "chart", "bin/ratios.svg", "where to write the chart, if anywhere")
 	flag.Parse()
@@ -75,8 +77,8 @@ func run(ctx context.Context, o options) error {
 			return err
 		}
 	}
-	if hostsRig == "" && slices.ContainsFunc(o.suites, func(s suite) bool { return s.name == tcpSuite }) {
-		return enterRig(ctx)
+	if hostsRig == "" && slices.ContainsFunc(o.suites, suite.onHosts) {
+		return enterRig(ctx, o.mtu)
 	}
 	var rows []*row
 	for _, s := range o.suites {

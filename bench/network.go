@@ -13,7 +13,18 @@ import (
 	"time"
 )
 
-const tcpSuite = "tcp"
+// The suites between two hosts. The first two are named after their backend.
+const (
+	tcpSuite   = "tcp"
+	afxdpSuite = "afxdp"
+	bareSuite  = "bare"
+)
+
+// The goals of afxdp against the peers over TCP, and against a bare loop on AF_XDP.
+var (
+	afxdpGoals = map[string]float64{"fadd-lat/8": 2, "queue-lat/8": 2, "tag-lat/8": 2, "queue-rate/8": 20, "tag-rate/8": 20}
+	bareGoals  = map[string]float64{"put-bw/1048576": 0.8, "tag-bw/1048576": 0.8, "tag-lat/8": 0.8}
+)
 
 // tcpCases gives each case its goal and its tests of ucx_perftest, with the time of
 // one operation to size their runs by. One-sided cases are UCX's alone.
@@ -35,12 +46,12 @@ var tcpCases = map[string]struct {
 var hostsRig = os.Getenv("DOORBELL_RIG_HOSTS")
 
 // enterRig runs this command again, on the first of two hosts.
-func enterRig(ctx context.Context) error {
+func enterRig(ctx context.Context, mtu int) error {
 	self, err := os.Executable()
 	if err != nil {
 		return err
 	}
-	cmd := exec.CommandContext(ctx, "rig/hosts", slices.Concat([]string{"-first", self}, os.Args[1:])...)
+	cmd := exec.CommandContext(ctx, "rig/hosts", slices.Concat([]string{"-pair", "-first", "-mtu", strconv.Itoa(mtu), self}, os.Args[1:])...)
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 	return cmd.Run()
 }
@@ -50,16 +61,17 @@ func onSecondHost(argv ...string) []string {
 	return []string{hostsRig, "on", "1", "exec '" + strings.Join(argv, "' '") + "'"}
 }
 
-func (f *field) tcpContestants(name string, duration time.Duration) []contestant {
-	single := func(ctx context.Context, env []string, argv ...string) (sample, error) {
-		results, err := readResults(ctx, 1, env, argv...)
-		if err != nil {
-			return sample{}, err
-		}
-		return sample{value: results[0].Value, unit: results[0].Unit}, nil
+func single(ctx context.Context, env []string, argv ...string) (sample, error) {
+	results, err := readResults(ctx, 1, env, argv...)
+	if err != nil {
+		return sample{}, err
 	}
-	all := []contestant{{"doorbell", func(ctx context.Context) (sample, error) {
-		argv := []string{f.hwprobe, "bench", "--json", "--backend", "tcp", "--time", duration.String(), "--case", name}
+	return sample{value: results[0].Value, unit: results[0].Unit}, nil
+}
+
+// onBothHosts is a contestant that runs as two ranks, of which the first prints.
+func onBothHosts(name string, argv ...string) contestant {
+	return contestant{name, func(ctx context.Context) (sample, error) {
 		env := []string{"WORLD_SIZE=2", "MASTER_ADDR=192.0.2.1", "DOORBELL_TOKEN=" + rand.Text()}
 		second := make(chan error)
 		go func() {
@@ -68,7 +80,15 @@ func (f *field) tcpContestants(name string, duration time.Duration) []contestant
 		}()
 		s, err := single(ctx, slices.Concat(env, []string{"RANK=0"}), argv...)
 		return s, errors.Join(err, <-second)
-	}}}
+	}}
+}
+
+func (f *field) networkContestants(suite, name string, duration time.Duration) []contestant {
+	backend := strings.Replace(suite, bareSuite, afxdpSuite, 1)
+	all := []contestant{onBothHosts("doorbell", f.hwprobe, "bench", "--json", "--backend", backend, "--device", "eth0", "--time", duration.String(), "--case", name)}
+	if suite == bareSuite {
+		return append(all, onBothHosts("bare AF_XDP", f.bare, name, duration.String()))
+	}
 	kind, size, _ := strings.Cut(name, "/")
 	if strings.HasPrefix(kind, "queue") || strings.HasPrefix(kind, "tag") {
 		all = append(all, contestant{"Open MPI", func(ctx context.Context) (sample, error) {

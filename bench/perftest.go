@@ -36,11 +36,7 @@ func (f *field) verbsContestants(name string, duration time.Duration) []contesta
 	_, size, _ := strings.Cut(name, "/")
 	return []contestant{
 		{"doorbell", func(ctx context.Context) (sample, error) {
-			results, err := readResults(ctx, 1, nil, f.hwprobe, "bench", "--json", "--backend", "verbs", "--device-atomics", "--time", duration.String(), "--case", name)
-			if err != nil {
-				return sample{}, err
-			}
-			return sample{value: results[0].Value, unit: results[0].Unit}, nil
+			return single(ctx, nil, f.hwprobe, "bench", "--json", "--backend", "verbs", "--device-atomics", "--time", duration.String(), "--case", name)
 		}},
 		{c.program, func(ctx context.Context) (sample, error) {
 			out, err := pair(ctx, nil, func(port, core string) (server, client []string) {

@@ -21,7 +21,6 @@ import (
 
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/hal"
-	_ "github.com/doorbell/doorbell/hal/afxdp" // which programs otherwise import by name
 	"github.com/doorbell/doorbell/internal/launch"
 )
 
@@ -33,7 +32,7 @@ func Main() int {
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
-	root.AddCommand(listCommand(), checkCommand(), benchCommand())
+	root.AddCommand(listCommand(), checkCommand(), benchCommand(), traceCommand())
 	err := root.ExecuteContext(context.Background())
 	if code, ok := errors.AsType[exitCode](err); ok {
 		return int(code)

@@ -115,6 +115,9 @@ func TestCommand(t *testing.T) {
 			"bench --case fadd-lat/4":    "only fadd-lat/8",
 			"bench --api both":           "worker and shared",
 			"bench --goroutines 2":       "--api shared",
+			"check --backend shm,AFXDP":  "needs two hosts",
+			"trace --device nonesuch":    "no Ethernet interface",
+			"trace --read /no/such/file": "no such file",
 			"list --sysfs /no/such/tree": "no such file",
 		} {
 			out, err := command(0, args).CombinedOutput()

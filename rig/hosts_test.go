@@ -25,10 +25,31 @@ const severalInterfaces = `
 
 const asRank = `export RANK=$HOST WORLD_SIZE=2 MASTER_ADDR=192.0.2.1 DOORBELL_TOKEN=test;`
 
+const afxdp = `export DOORBELL_BACKEND=afxdp DOORBELL_DEVICE=eth0 DOORBELL_XDP_MODE=`
+
+// One host's trace is a file, and the other's is text. The first job is on IPv4, and the second on IPv6.
+const traced = `
+	cd $TMPDIR
+	hwprobe trace --device ETH0 $([ $HOST = 1 ] || echo --write trace) >text$HOST 2>said$HOST &
+	until grep -q Tracing said$HOST; do sleep 0.05; done
+	brief() { hwprobe bench --device-atomics --time 2ms --case tag-lat/1,fadd-lat,get-lat/2050,event-lat/2051,queue-lat/3000; }
+	brief; DOORBELL_XDP_ADDRESS=2001:db8::$((HOST + 1)) brief
+	kill -INT $!; wait $!
+	if [ $HOST = 0 ]; then
+		hwprobe trace --read trace >text0 2>/dev/null
+		tshark -r trace -o udp.ignore_ipv6_zero_checksum:TRUE -T fields -e infiniband.bth.psn -e _ws.malformed -e _ws.expert.severity >theirs
+		grep -oP 'psn \K\d+' text0 | diff - <(tr -d '\t' <theirs)
+	fi
+	for what in '192.0.2.2 > 192.0.2.1 send qp 0xdb' '2001:db8::1 > 2001:db8::2 fetch-add' atomic-ack write-last data-last; do grep -q "$what" text$HOST; done
+	[ "$(grep -c -e MALFORMED -e ICRC text$HOST)" = 0 ]
+	echo traced`
+
 func TestHosts(t *testing.T) {
 	testjob.Root(t)
-	if _, err := exec.LookPath("nft"); err != nil {
-		testproc.Skip(t, "it needs nftables")
+	for _, program := range []string{"nft", "tshark"} {
+		if _, err := exec.LookPath(program); err != nil {
+			testproc.Skip(t, "it needs %s", program)
+		}
 	}
 	path := "PATH=" + testproc.Build(t, "cmd/hwprobe") + ":" + testjob.Must(os.Getwd()) + ":" + os.Getenv("PATH")
 	for _, c := range []struct {
@@ -46,6 +67,17 @@ func TestHosts(t *testing.T) {
 			[ $(sent eth1) -gt 10000000 ] && [ $(sent eth0) -lt 1000000 ]`},
 		{name: "a named interface that does not reach", fails: true, want: "none of its addresses [203.0.113.", script: asRank + severalInterfaces + `
 			hwprobe check --device private0`},
+		{name: "afxdp, native, 2 hosts", flags: "-n 1", script: afxdp + "native; hwprobe check", want: "2 ranks over afxdp"},
+		{name: "afxdp, generic, 2 hosts", flags: "-n 1", script: afxdp + "generic; hwprobe check", want: "2 ranks over afxdp"},
+		{name: "afxdp, native, 4 hosts", flags: "-n 1 -hosts 4", script: afxdp + "native; hwprobe check", want: "4 ranks over afxdp"},
+		{name: "afxdp, generic, 4 hosts", flags: "-n 1 -hosts 4", script: afxdp + "generic; hwprobe check", want: "4 ranks over afxdp"},
+		{name: "afxdp with the rights that it asks for", flags: "-n 1", want: "over afxdp", script: afxdp + `native
+			poor() { setpriv --reuid 65534 --regid 65534 --clear-groups --inh-caps "$1" --ambient-caps "$1" hwprobe check 2>&1; }
+			ulimit -l 64
+			(poor +net_raw || true) | grep 'setcap cap_net_admin,cap_net_raw,cap_bpf,cap_perfmon,cap_ipc_lock+ep'
+			(poor +net_admin,+net_raw,+bpf,+perfmon || true) | grep 'raise ulimit -l, or use fewer queues: ethtool -L eth0'
+			poor +net_admin,+net_raw,+bpf,+perfmon,+ipc_lock`},
+		{name: "afxdp is traced", flags: "-pair -n 1", want: "traced", script: afxdp + "native" + traced},
 		{name: "a partition", fails: true, want: "peer lost", script: asRank + `
 			if [ $HOST = 1 ]; then (sleep 1; hosts cut) & fi
 			DOORBELL_PEER_TIMEOUT=2s hwprobe bench --case queue-lat --time 60s`},
@@ -55,7 +87,7 @@ func TestHosts(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()
-			out, err := exec.Command("env", append([]string{path, "timeout", "-s", "KILL", "100", "./hosts"}, append(strings.Fields(c.flags), "bash", "-ec", c.script)...)...).CombinedOutput()
+			out, err := exec.Command("env", append([]string{path, "TMPDIR=" + t.TempDir(), "timeout", "-s", "KILL", "100", "./hosts"}, append(strings.Fields(c.flags), "bash", "-ec", c.script)...)...).CombinedOutput()
 			if (err != nil) != c.fails || !strings.Contains(string(out), c.want) {
 				t.Errorf("%v\n%s", err, out)
 			}

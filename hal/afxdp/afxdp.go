@@ -13,6 +13,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -152,8 +153,10 @@ func (driver) Open(name string, given hal.Options) (hal.Device, error) {
 
 func find(name string, o options) (iface, error) {
 	all, err := interfaces(o)
-	if i := slices.IndexFunc(all, func(i iface) bool { return i.info.Name == name }); i >= 0 {
-		return all[i], nil
+	for _, same := range []func(a, b string) bool{func(a, b string) bool { return a == b }, strings.EqualFold} {
+		if i := slices.IndexFunc(all, func(i iface) bool { return same(i.info.Name, strings.TrimSpace(name)) }); i >= 0 {
+			return all[i], nil
+		}
 	}
 	return iface{}, errors.Join(fmt.Errorf("%w: there is no Ethernet interface %q", hal.ErrUnusable, name), err)
 }

@@ -34,12 +34,13 @@ type engine struct {
 	take  func([]byte)
 	tap   tap
 
-	mu     sync.Mutex // it guards the sockets, and all ports and connections too
-	now    roce.Time  // or 0 if this step has not needed it
-	packet roce.Packet
-	byQP   map[uint32]*conn
-	lastQP uint16
-	ended  fifo.Queue[uint32] // connections that are kept to answer their peers
+	mu      sync.Mutex // it guards the sockets, and all ports and connections too
+	now     roce.Time  // or 0 if this step has not needed it
+	packet  roce.Packet
+	checker roce.Checker
+	byQP    map[uint32]*conn
+	lastQP  uint16
+	ended   fifo.Queue[uint32] // connections that are kept to answer their peers
 
 	ready   fifo.List[*conn] // those that may have a packet to send
 	timed   fifo.List[*conn] // those with a deadline
@@ -86,7 +87,7 @@ func (e *engine) arrive(frame []byte) {
 
 // serve drops in silence what is damaged or has no connection, as a NIC does.
 func (e *engine) serve(frame []byte) {
-	source, err := roce.Unwrap(frame, &e.packet)
+	source, err := e.checker.Unwrap(frame, &e.packet)
 	if c := e.byQP[e.packet.QP]; err == nil && c != nil && c.qp != nil && source == c.peer.GID {
 		c.qp.Receive(e.clock(), &e.packet)
 		e.stir(c)

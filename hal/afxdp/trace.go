@@ -114,15 +114,26 @@ type Frame struct {
 	Data   []byte
 }
 
+// CanTrace returns why Trace would fail at once, or nil.
+func CanTrace(device string) error {
+	_, err := traced(device)
+	return err
+}
+
+func traced(device string) (iface, error) {
+	i, err := find(device, options{})
+	if err == nil && os.Geteuid() != 0 {
+		err = fmt.Errorf("%w: only root may trace an interface", hal.ErrAccess)
+	}
+	return i, err
+}
+
 // Trace lends each the frames of whichever process runs the backend on an interface, now or later, until
 // ctx ends or each fails. It needs root. That process pays a system call for each frame, and never waits.
 func Trace(ctx context.Context, device string, each func(Frame) error) error {
-	i, err := find(device, options{})
+	i, err := traced(device)
 	if err != nil {
 		return err
-	}
-	if os.Geteuid() != 0 {
-		return fmt.Errorf("%w: only root may trace an interface", hal.ErrAccess)
 	}
 	for record := make([]byte, 16<<10); ctx.Err() == nil; time.Sleep(2 * time.Millisecond) {
 		c, err := net.DialUnix("unixpacket", nil, tapAddress(i.carrier))

@@ -94,7 +94,7 @@ func (mirror) Swap(_ context.Context, mine []byte) ([]byte, error) { return mine
 // A peer sends any bytes on one connection, in two packets that come in either order. The other connection goes on.
 func FuzzPackets(f *testing.F) {
 	record := func(k kind, body string) string {
-		return string(binary.LittleEndian.AppendUint32([]byte{byte(k), 0, 0, 0}, uint32(len(body)))) + body
+		return string(binary.LittleEndian.AppendUint32([]byte{^byte(k), 255, 255, 255}, uint32(len(body)))) + body
 	}
 	hello := record(kindMessage, "\x07\x00\x00\x00\x00\x00\x00\x00hello")
 	f.Add([]byte(hello[:11]), []byte(hello[11:]), true)

@@ -11,7 +11,8 @@ import (
 )
 
 // On a network, frames travel as a stream of records, each the frame's immediate
-// value and length, of 32 bits and little-endian, then its bytes. The stream is cut
+// value and length, of 32 bits and little-endian, then its bytes. The value is inverted,
+// since Wireshark takes two zeros there for a sign of Ethernet over RDMA. The stream is cut
 // into packets, the wire's sends, whose immediate values count up from a
 // handshake's. So small frames share a packet, and a large one spans several where
 // the wire's are tiny.
@@ -57,7 +58,7 @@ func (p *Port) pack(c *conn, imm uint32, header, data []byte) bool {
 		c.open = p.pool.get()
 	}
 	var head [recordHeader]byte
-	binary.LittleEndian.PutUint32(head[:], imm)
+	binary.LittleEndian.PutUint32(head[:], ^imm)
 	binary.LittleEndian.PutUint32(head[4:], uint32(n-recordHeader))
 	for _, part := range [...][]byte{head[:], header, data} {
 		for len(part) > 0 {
@@ -175,7 +176,7 @@ func (p *Port) unpackNext(c *conn, stream []byte) error {
 		stream = c.partial
 	}
 	for len(stream) >= recordHeader {
-		imm, n := binary.LittleEndian.Uint32(stream), int(binary.LittleEndian.Uint32(stream[4:]))
+		imm, n := ^binary.LittleEndian.Uint32(stream), int(binary.LittleEndian.Uint32(stream[4:]))
 		if n > maxRecord {
 			return fmt.Errorf("%w: a frame of %d bytes, limit %d", hal.ErrProtocol, n, maxRecord)
 		}

@@ -59,10 +59,11 @@ type Path struct {
 
 // Framer wraps packets for one Path.
 type Framer struct {
-	header []byte // Ethernet, IP and UDP, with no lengths
-	ip     int    // where IP starts in it
-	v4     bool
-	sum    uint32 // of the IPv4 header's words
+	header  []byte // Ethernet, IP and UDP, with no lengths
+	ip      int    // where IP starts in it
+	v4      bool
+	sum     uint32 // of the IPv4 header's words
+	checker Checker
 }
 
 // NewFramer lays the headers out.
@@ -103,33 +104,34 @@ func (f *Framer) Wrap(frame []byte, p *Packet) int {
 		be.PutUint16(ip[4:], udp)
 	}
 	end += len(f.header)
-	binary.LittleEndian.PutUint32(frame[end:], icrc(frame[f.ip-icrcLead:end], f.v4))
+	binary.LittleEndian.PutUint32(frame[end:], f.checker.icrc(frame[f.ip:end], f.v4))
 	return end + ICRCSize
 }
 
-// icrcLead is how many bytes of ones stand in for InfiniBand's link header.
-const icrcLead = 8
+// Checker is the scratch memory for working out an ICRC. Changing a frame in place
+// would take its cache lines from the core that is to fill it again.
+type Checker struct{ start [128]byte }
 
-// icrc covers a packet from its IP header on, with ones in place of what a router may
-// change. b starts icrcLead bytes earlier. So that one pass will do, it is changed and put back.
-func icrc(b []byte, v4 bool) uint32 {
-	head, udp := (*[24]byte)(b), (*[16]byte)(b[icrcLead+ipSize(v4):])
-	savedHead, savedUDP := *head, *udp
-	be.PutUint64(head[:], 1<<64-1)
-	if ip := head[icrcLead:]; v4 {
+// icrc covers a packet from its IP header on, with ones in place of InfiniBand's link header
+// and of what a router may change.
+func (c *Checker) icrc(packet []byte, v4 bool) uint32 {
+	const lead = 8
+	be.PutUint64(c.start[:], 1<<64-1)
+	ip := c.start[lead:]
+	n := copy(ip, packet)
+	if v4 {
 		ip[1], ip[8], ip[10], ip[11] = 0xff, 0xff, 0xff, 0xff // class, hops and checksum
 	} else {
 		ip[0], ip[1], ip[2], ip[3], ip[7] = 0x6f, 0xff, 0xff, 0xff, 0xff // class, flow and hops
 	}
+	udp := ip[ipSize(v4):]
 	udp[6], udp[7], udp[UDPSize+4] = 0xff, 0xff, 0xff // checksum, and the base header's marks of congestion
-	sum := crc32.ChecksumIEEE(b)
-	*head, *udp = savedHead, savedUDP
-	return sum
+	return crc32.Update(crc32.ChecksumIEEE(c.start[:lead+n]), crc32.IEEETable, packet[n:])
 }
 
-// Unwrap reads the packet in an Ethernet frame, which nothing else may read meanwhile, and returns
-// its source address as a GID. After ErrICRC, p holds what the packet says.
-func Unwrap(frame []byte, p *Packet) (source [16]byte, err error) {
+// Unwrap reads the packet in an Ethernet frame, and returns its source address as a GID.
+// After ErrICRC, p holds what the packet says.
+func (c *Checker) Unwrap(frame []byte, p *Packet) (source [16]byte, err error) {
 	at := EthernetSize
 	if len(frame) < at+TagSize+IPv4Size {
 		return source, ErrMalformed
@@ -153,7 +155,7 @@ func Unwrap(frame []byte, p *Packet) (source [16]byte, err error) {
 		return source, ErrMalformed
 	}
 	end := size - ICRCSize
-	if err = p.Decode(udp[UDPSize : len(udp)-ICRCSize]); err == nil && icrc(frame[at-icrcLead:at+end], v4) != binary.LittleEndian.Uint32(ip[end:]) {
+	if err = p.Decode(udp[UDPSize : len(udp)-ICRCSize]); err == nil && c.icrc(ip[:end], v4) != binary.LittleEndian.Uint32(ip[end:]) {
 		err = ErrICRC
 	}
 	return source, err

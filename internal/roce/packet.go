@@ -169,13 +169,16 @@ var extensions = func() (sizes [256]uint8) {
 	return sizes
 }()
 
+// HeaderSize returns the size of all the headers of a packet.
+func (o Opcode) HeaderSize() int { return BaseSize + int(extensions[o]) }
+
 // Decode reads b, to which the payload then points.
 func (p *Packet) Decode(b []byte) error {
 	if len(b) < BaseSize || len(b)%4 != 0 || b[1]&0x0f != 0 { // the last is the version
 		return ErrMalformed
 	}
 	o := Opcode(b[0])
-	start, end := BaseSize+int(extensions[o]), len(b)-int(b[1]>>4&3)
+	start, end := o.HeaderSize(), len(b)-int(b[1]>>4&3)
 	if end < start || o.Is(bare) && len(b) > start {
 		return ErrMalformed
 	}
@@ -199,7 +202,7 @@ func (p *Packet) Decode(b []byte) error {
 // encodeHeaders writes all but the payload, and returns where that starts and where its padding ends.
 func (p *Packet) encodeHeaders(b []byte) (start, end int) {
 	o, pad := p.Opcode, -len(p.Payload)&3
-	start = BaseSize + int(extensions[o])
+	start = o.HeaderSize()
 	end = start + len(p.Payload) + pad
 	be.PutUint32(b[end-4:], 0) // the padding; what else this covers is written after it
 	be.PutUint32(b, uint32(o)<<24|uint32(pad)<<20|uint32(p.PKey))

@@ -257,10 +257,7 @@ func (q *QP) advance(now Time, to int64, value uint64) {
 	} else if r.next < to {
 		r.seek(to)
 	}
-	if r.window.before > 0 {
-		r.window.before, r.roundTrip.doublings = 0, min(r.roundTrip.doublings, 2)
-	}
-	if r.deadline = Never; to < r.end {
+	if r.window.before, r.deadline = 0, Never; to < r.end {
 		r.deadline = now + r.roundTrip.timeout(q.MinTimeout)
 	}
 }

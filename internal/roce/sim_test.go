@@ -181,7 +181,7 @@ func (n *network) step() bool {
 	if n.Len() > 0 && n.flying[0].at <= next {
 		a := heap.Pop(n).(arrival)
 		var p Packet
-		if _, err := Unwrap(a.frame, &p); err == nil {
+		if _, err := new(Checker).Unwrap(a.frame, &p); err == nil {
 			a.to.Receive(a.at, &p)
 		}
 		next = a.at

@@ -89,7 +89,8 @@ func Both(t *testing.T, n int, body func(*Rank)) {
 	}
 }
 
-// Processes runs body as rank 0 here, and as each other rank in a process of its own.
+// Processes runs body as rank 0 here, and as each other rank in a process of its own. Where
+// there are spare hosts, each of those is on one, and only the first host has a part.
 func Processes(t *testing.T, n int, body func(*Rank), prepare ...func(*exec.Cmd)) {
 	t.Helper()
 	testproc.CheckLeaks(t)
@@ -100,8 +101,12 @@ func Processes(t *testing.T, n int, body func(*Rank), prepare ...func(*exec.Cmd)
 		if _, err := fmt.Sscan(role, &rank, &master); err != nil {
 			t.Fatal(err)
 		}
+	} else if hosts, here := testproc.Hosts(); testproc.Spare() > 0 && here > 0 {
+		return
 	} else {
-		master, r.Procs = Master(t), make([]*testproc.Process, n)
+		if master, r.Procs = Master(t), make([]*testproc.Process, n); testproc.Spare() > 0 {
+			master = strings.Replace(master, "127.0.0.1", hosts[0], 1)
+		}
 		for i := 1; i < n; i++ {
 			r.Procs[i] = testproc.Start(t, fmt.Sprint(i, " ", master), prepare...)
 		}

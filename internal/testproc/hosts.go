@@ -1,13 +1,19 @@
 package testproc
 
 import (
+	"bytes"
 	"fmt"
 	"hash/crc32"
 	"net"
 	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 )
@@ -17,6 +23,41 @@ import (
 func Hosts() (addresses []string, here int) {
 	here, _ = strconv.Atoi(os.Getenv("DOORBELL_TEST_HOST"))
 	return strings.FieldsFunc(os.Getenv("DOORBELL_TEST_HOSTS"), func(r rune) bool { return r == ',' }), here
+}
+
+// Spare returns how many further hosts there are for the first host's children.
+func Spare() int {
+	n, _ := strconv.Atoi(os.Getenv("DOORBELL_TEST_SPARE"))
+	return n
+}
+
+// children counts them, to give each of a test's a spare host of its own.
+var children atomic.Int32
+
+// onSpareHost returns what starts a child there, with the same process id.
+func onSpareHost() []string {
+	hosts, _ := Hosts()
+	if Spare() == 0 {
+		return nil
+	}
+	return []string{"ip", "netns", "exec", fmt.Sprint("host", len(hosts)+int(children.Add(1))%Spare())}
+}
+
+// RunOnHosts runs the current test again under rig/hosts with those flags. In the variables,
+// which are set for it, $N is the last number of each host's addresses.
+func RunOnHosts(t *testing.T, flags, variables []string) {
+	t.Helper()
+	if _, err := exec.LookPath("nft"); err != nil {
+		Skip(t, "it needs iproute2 and nftables")
+	}
+	_, file, _, _ := runtime.Caller(0)
+	script := `N=$((HOST + 1)); exec env ` + strings.Join(variables, " ") + ` "$@"`
+	args := slices.Concat(flags, []string{"sh", "-c", script, "sh"}, again(t), []string{fmt.Sprint("-test.short=", testing.Short())})
+	cmd := exec.CommandContext(t.Context(), filepath.Join(file, "../../../rig/hosts"), args...)
+	cmd.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0")
+	if out, err := cmd.CombinedOutput(); err != nil || !bytes.Contains(out, []byte("PASS")) || bytes.Contains(out, []byte("no tests to run")) {
+		t.Errorf("on hosts %v with %v: %v\n%s", flags, variables, err, out)
+	}
 }
 
 var rendezvous struct {

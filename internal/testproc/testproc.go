@@ -63,16 +63,21 @@ func Pair(t testing.TB) (net.Conn, *os.File) {
 	return conn, os.NewFile(uintptr(fds[1]), "far")
 }
 
-// Start starts the child, once each of prepare has seen its command. At the end
-// of the test the child must have passed, unless it was killed.
-func Start(t testing.TB, role string, prepare ...func(*exec.Cmd)) *Process {
-	t.Helper()
+// again returns the command that runs this test alone.
+func again(t testing.TB) []string {
 	self, err := os.Executable()
 	if err != nil {
 		t.Fatal(err)
 	}
-	pattern := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
-	p := &Process{t: t, cmd: exec.Command(self, "-test.run="+pattern, "-test.timeout=10m")}
+	return []string{self, "-test.run=^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$", "-test.timeout=10m"}
+}
+
+// Start starts the child, once each of prepare has seen its command. At the end
+// of the test the child must have passed, unless it was killed.
+func Start(t testing.TB, role string, prepare ...func(*exec.Cmd)) *Process {
+	t.Helper()
+	argv := append(onSpareHost(), again(t)...)
+	p := &Process{t: t, cmd: exec.Command(argv[0], argv[1:]...)}
 	var far *os.File
 	p.Conn, far = Pair(t)
 	defer far.Close()

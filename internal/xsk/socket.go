@@ -8,6 +8,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/doorbell/doorbell/internal/order"
 )
 
 const (
@@ -34,6 +36,7 @@ type Socket struct {
 
 	fill     ring[uint64]
 	received ring[unix.XDPDesc]
+	held     int    // chunks that have been read, and not given back
 	gathered []byte // the parts so far of a frame that spans chunks
 
 	sending    ring[unix.XDPDesc]
@@ -134,6 +137,8 @@ func (s *Socket) receive(limit int, take func(frame []byte)) int {
 		}
 		return 0
 	}
+	// The kernel fills chunks in the order that it got them, so the frame's lines can come with its descriptor's.
+	order.PrefetchLines(s.umem[int(s.fill.entries[int(s.fill.mine)&(len(s.fill.entries)-1)])+unix.XDP_PACKET_HEADROOM:][:3*64], false)
 	for range n {
 		d := s.received.next()
 		frame := s.umem[d.Addr:][:d.Len:d.Len]
@@ -148,9 +153,18 @@ func (s *Socket) receive(limit int, take func(frame []byte)) int {
 		}
 		*s.fill.next() = d.Addr &^ uint64(s.chunk-1)
 	}
+	if s.held += n; s.held >= Batch {
+		s.giveBack()
+	}
+	return n
+}
+
+// giveBack tells the kernel of the chunks that have been read. That waits for two lines from the
+// core that fills them, so it is not done for each frame.
+func (s *Socket) giveBack() {
 	s.received.consumer.Store(s.received.mine)
 	s.fill.producer.Store(s.fill.mine)
-	return n
+	s.held = 0
 }
 
 // Frame returns the memory that the next Send sends from, or nil if the kernel has it all.

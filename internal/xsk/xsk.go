@@ -111,6 +111,8 @@ func (n *NIC) Arm() bool {
 		s := &n.Sockets[i]
 		if s.received.waiting() > 0 {
 			return false
+		} else if s.held > 0 {
+			s.giveBack() // or else the socket counts as readable
 		}
 		if s.watched = s.watched || unix.EpollCtl(n.alarmFD, unix.EPOLL_CTL_ADD, s.fd, &unix.EpollEvent{Events: unix.EPOLLIN}) == nil; !s.watched {
 			return false

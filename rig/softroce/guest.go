@@ -90,7 +90,7 @@ func kvmWorks(ctx context.Context, kernel string) bool {
 	return works
 }
 
-// boot runs the guests to their end. They touch no network here.
+// boot runs the guests to their end. They touch no network here but a tap that is named.
 func boot(ctx context.Context, kernel string, o options) (code int, err error) {
 	plugs, err := newCable()
 	if err != nil {
@@ -175,6 +175,8 @@ func (o options) qemuArgs(kernel, dir string, guest int) (args []string) {
 	}
 	if o.guests == 2 {
 		cable = "socket,id=cable,fd=3"
+	} else if o.tap != "" {
+		cable = "tap,id=cable,script=no,downscript=no,vnet_hdr=off,ifname=" + strings.ReplaceAll(o.tap, ",", ",,")
 	}
 	return append(args,
 		"-accel", accelerator, "-cpu", "max", "-smp", strconv.Itoa(min(max(runtime.NumCPU()/o.guests, 1), 4)), "-m", "2G",

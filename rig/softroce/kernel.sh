@@ -16,7 +16,7 @@ mv package/boot/vmlinuz-* vmlinuz
 mkdir -p initramfs/{bin,modules,root}
 cp /bin/busybox initramfs/bin
 modprobe --dirname package --set-version "$version" --show-depends --all \
-	virtio_pci virtio_console virtio_net 9pnet_virtio 9p crc32_generic rdma_rxe sch_netem |
+	virtio_pci virtio_console virtio_net 9pnet_virtio 9p crc32_generic rdma_rxe sch_netem veth 8021q |
 	awk '$1 == "insmod" && !listed[$2]++ {print $2}' |
 	while read -r module; do
 		name=$(basename "${module%.xz}")

@@ -11,6 +11,7 @@ import (
 	"flag"
 	"fmt"
 	"log"
+	"net"
 	"os"
 	"os/signal"
 	"strconv"
@@ -35,6 +36,7 @@ type options struct {
 	guests, ranks int
 	mtus          []int
 	kvm           bool
+	tap           string
 	command       []string
 }
 
@@ -56,6 +58,7 @@ func run(ctx context.Context) (int, error) {
 	flag.IntVar(&o.guests, "guests", 1, "1 or 2")
 	flag.IntVar(&o.ranks, "n", 0, "run the command as this many ranks of one job in each guest")
 	flag.BoolVar(&o.kvm, "kvm", true, "use KVM where it works")
+	flag.StringVar(&o.tap, "tap", "", "plug a lone guest into this tap interface, which then stands for the second")
 	mtus := flag.String("mtu", "1500", "the MTU of the guests' link, or one for each guest, with a comma between")
 	timeout := flag.Duration("timeout", 30*time.Minute, "end the guests after this long")
 	flag.Parse()
@@ -68,6 +71,9 @@ func run(ctx context.Context) (int, error) {
 	}
 	if o.command = flag.Args(); len(o.command) == 0 || o.guests < 1 || o.guests > 2 || o.ranks < 0 || o.ranks > 64 {
 		return 0, errors.New("it takes a command, 1 or 2 guests, and up to 64 ranks in each; see -help")
+	}
+	if _, err := net.InterfaceByName(o.tap); o.tap != "" && (err != nil || o.guests != 1) {
+		return 0, fmt.Errorf("-tap takes one guest, and an interface from `ip tuntap add NAME mode tap`; it has %q", o.tap)
 	}
 	kernel, err := prepareKernel(ctx)
 	if err != nil {
@@ -95,7 +101,7 @@ func (o options) script(guest int) ([]byte, error) {
 			env = append(env, variable)
 		}
 	}
-	if o.guests == 2 {
+	if o.guests == 2 || o.tap != "" {
 		env = append(env, "DOORBELL_TEST_HOSTS="+address(0)+","+address(1), fmt.Sprint("DOORBELL_TEST_HOST=", guest))
 	}
 	script := "cd " + quote(dir) + " || exit\n"

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/doorbell/doorbell/internal/testjob"
 	"github.com/doorbell/doorbell/internal/testproc"
 )
 
@@ -74,15 +75,55 @@ var boots = []struct{ name, flags, script string }{
 		run verbs -test.run LinkGoesDown`},
 }
 
+// mixed runs in a guest, with $GUEST 0, and beside it on the other end of its tap, with $GUEST 1.
+const mixed = `
+	if [ $GUEST = 0 ]; then backend=verbs DOORBELL_DEVICE=rxe0; else backend=afxdp DOORBELL_DEVICE=tap0; fi
+	export DOORBELL_BACKEND=$backend DOORBELL_DEVICE
+	RANK=$GUEST WORLD_SIZE=2 MASTER_ADDR=192.0.2.1 DOORBELL_TOKEN=test ./hwprobe check --json >$TMPDIR/$GUEST
+	says '"ranks":2,"backends":["afxdp","verbs"]'
+	run $backend -test.run 'Conformance$' -test.skip 'Conformance/two_hosts/disconnect' # which waits out the peer's timeout
+	run doorbell -test.run 'SizesAroundAnMTU'
+	if [ $GUEST = 1 ]; then
+		run afxdp -test.run AgainstPingPong
+		exit
+	fi
+	ibv_rc_pingpong -g 1 -s 4093 -n 100 -c | tee $TMPDIR/out | has '100 iters'
+	if grep invalid $TMPDIR/out; then false; fi
+
+	# Not every kernel that runs these tests has VLANs.
+	cat >$TMPDIR/vlan <<-'END'
+		ip link add link eth0 name eth0.7 up type vlan id 7
+		ip address add 198.51.100.$((HOST + 1))/24 dev eth0.7
+		DOORBELL_SL=3 ./hwprobe bench --backend afxdp --device eth0.7 --time 1ms --case put-bw/4097,tag-lat
+	END
+	unset DOORBELL_TEST_HOST
+	./hosts -pair -n 1 sh -e $TMPDIR/vlan | has 'afxdp, worker'`
+
+// beside gives mixed a network of its own.
+const beside = `
+	ip link set lo up
+	ip tuntap add tap0 mode tap
+	ip address add 192.0.2.2/24 dev tap0
+	ip link set tap0 up
+	./softroce -tap tap0 -timeout 10m bash -c "$1" &
+	trap "kill $! 2>/dev/null || true" EXIT
+	until ping -c 1 -W 1 192.0.2.1 >/dev/null; do kill -0 $!; sleep 0.2; done
+	GUEST=1 DOORBELL_TEST_HOST=1 DOORBELL_TEST_HOSTS=192.0.2.1,192.0.2.2 bash -c "$1"
+	wait $!`
+
 func TestRig(t *testing.T) {
 	if os.Getenv("DOORBELL_TEST_ALL") == "" {
 		testproc.Skip(t, "it boots guests for some minutes; make test runs it")
+	}
+	if _, err := prepareKernel(t.Context()); err != nil { // here, since the last guest's network leads nowhere
+		t.Fatal(err)
 	}
 	bin := testproc.Build(t, "rig/softroce")
 	for _, args := range [][]string{
 		{"CGO_ENABLED=0", "go", "build", "-o", bin + "/plain/", "./cmd/hwprobe"},
 		{"go", "build", "-o", bin, "./cmd/hwprobe"},
-		{"go", "test", "-c", "-tags", "rdma", "-o", bin, ".", "./hal/verbs", "./events", "./am", "./tag", "./queue", "./dma", "./coll"},
+		{"cp", "rig/hosts", bin},
+		{"go", "test", "-c", "-tags", "rdma", "-o", bin, ".", "./hal/verbs", "./hal/afxdp", "./events", "./am", "./tag", "./queue", "./dma", "./coll"},
 	} {
 		cmd := exec.Command("env", args...)
 		cmd.Dir = "../.."
@@ -102,13 +143,20 @@ func TestRig(t *testing.T) {
 	})
 	for _, b := range boots {
 		t.Run(b.name, func(t *testing.T) {
-			cmd := exec.Command("./softroce", append(strings.Fields(b.flags), "-timeout", "10m", "bash", "-c", prelude+b.script)...)
-			cmd.Stdout = t.Output()
-			cmd.Stderr = cmd.Stdout
-			if err := cmd.Run(); err != nil {
-				t.Error(err)
-			}
+			show(t, exec.Command("./softroce", append(strings.Fields(b.flags), "-timeout", "10m", "bash", "-c", prelude+b.script)...))
 		})
+	}
+	t.Run("afxdp here and verbs in a guest", func(t *testing.T) {
+		testjob.Root(t)
+		show(t, exec.Command("env", "TMPDIR="+t.TempDir(), "unshare", "--net", "bash", "-ec", beside, "bash", prelude+mixed))
+	})
+}
+
+func show(t *testing.T, cmd *exec.Cmd) {
+	cmd.Stdout = t.Output()
+	cmd.Stderr = cmd.Stdout
+	if err := cmd.Run(); err != nil {
+		t.Error(err)
 	}
 }
 
