@@ -8,8 +8,6 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/doorbell/doorbell/internal/order"
 )
 
 const (
@@ -137,8 +135,6 @@ func (s *Socket) receive(limit int, take func(frame []byte)) int {
 		}
 		return 0
 	}
-	// The kernel fills chunks in the order that it got them, so the frame's lines can come with its descriptor's.
-	order.PrefetchLines(s.umem[int(s.fill.entries[int(s.fill.mine)&(len(s.fill.entries)-1)])+unix.XDP_PACKET_HEADROOM:][:3*64], false)
 	for range n {
 		d := s.received.next()
 		frame := s.umem[d.Addr:][:d.Len:d.Len]
