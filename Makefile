@@ -30,14 +30,20 @@ test-plain: setup
 test-race: setup
 	$(GOTEST) -race -short -skip NeverComes $(LIBRARY)
 
-# The upper layers again: on tcp, between two hosts, and under chaos with each capability taken away in turn.
+# The upper layers again: on tcp, between hosts on tcp and afxdp, and under chaos with each capability taken away in turn.
 LAYERS := ./events ./am ./tag ./queue ./dma ./coll
 BRIEFLY := -short -skip 'NeverComes|32Bits|Flood|LocalAndRemote'
+FAULTS := KilledWith|NobodyIsLeft|StoppedPeer|SleepsOrComputes|IdleJob|NoAllocationPerOperation/^window_[87]
+afxdp = DOORBELL_TEST_ALL=1 go test -count=1 -exec \
+	'$(SUDO) env DOORBELL_BACKEND=afxdp DOORBELL_DEVICE=eth0 DOORBELL_XDP_MODE=$(1) $(CURDIR)/rig/hosts -hosts $(2) -spare 3'
 test-backends: setup
 	DOORBELL_BACKEND=tcp $(GOTEST) -race $(BRIEFLY) $(LAYERS)
 	DOORBELL_BACKEND=tcp $(GOTEST) -run 'NeverComesFails|Flood|Model|AgainstPlainLoops' $(LAYERS)
-	DOORBELL_BACKEND=tcp $(GOTEST) . -run 'KilledWith|NobodyIsLeft|StoppedPeer|SleepsOrComputes|IdleJob|NoAllocationPerOperation/^window_[87]'
+	DOORBELL_BACKEND=tcp $(GOTEST) . -run '$(FAULTS)'
 	DOORBELL_TEST_ALL=1 go test -count=1 -exec '$(SUDO) $(CURDIR)/rig/hosts' $(BRIEFLY) ./hal/tcp $(LAYERS)
+	$(call afxdp,native,2) $(BRIEFLY) $(LAYERS)
+	$(call afxdp,generic,4) $(BRIEFLY) $(LAYERS)
+	$(call afxdp,native,2) . -run '$(FAULTS)'
 	@set -e; seed=0; for without in '' order put get atomics events coherent order,put,get,atomics,events; do \
 		seed=$$((seed + 1)); echo "chaos with seed $$seed, without $${without:-nothing}"; \
 		DOORBELL_BACKEND=chaos DOORBELL_CHAOS_SEED=$$seed DOORBELL_CHAOS_WITHOUT=$$without RAPID_CHECKS=10 $(GOTEST) $(BRIEFLY) $(LAYERS); \
@@ -51,15 +57,15 @@ test-peers: setup-peers
 	DOORBELL_TEST_ALL=1 go test -count=1 ./bench
 
 test-rig: setup-rig
-	DOORBELL_TEST_ALL=1 go test -count=1 -timeout 20m ./rig/softroce
+	$(GOTEST) -timeout 20m ./rig/softroce
 
 setup:
-	$(call apt,gcc libc6-dev qemu-user-static libibverbs-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross iproute2 nftables)
+	$(call apt,gcc libc6-dev qemu-user-static libibverbs-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross iproute2 nftables iputils-ping tshark)
 	@! command -v micromamba >/dev/null || [ -d $(DOORBELL_TEST_RDMA65)/include ] || \
 		micromamba create -y -q -p $(DOORBELL_TEST_RDMA65) -c conda-forge rdma-core=65
 
 setup-rig:
-	$(call apt,gcc libc6-dev qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers ibverbs-utils perftest vagrant)
+	$(call apt,gcc libc6-dev qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 iputils-ping ibverbs-providers ibverbs-utils perftest vagrant)
 
 setup-peers:
 	$(call apt,gcc libc6-dev openmpi-bin libopenmpi-dev mpich libmpich-dev ucx-utils)

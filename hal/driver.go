@@ -126,6 +126,10 @@ type Limits struct {
 	// MaxTransfer is the largest native put or get, for a device that package soft
 	// wraps. Others take any size.
 	MaxTransfer int
+
+	// Pack is for such a device whose packets cost much: soft packs a run of one-sided
+	// operations under this size into sends.
+	Pack int
 }
 
 var registry struct {

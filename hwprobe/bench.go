@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -178,7 +179,8 @@ func (f *benchFlags) bench(cmd *cobra.Command, job *doorbell.Job, cases []benchC
 		case f.json:
 			err = printJSON(cmd.OutOrStdout(), result)
 		default:
-			_, err = fmt.Fprintf(cmd.OutOrStdout(), "%-26s %10.1f %-6s %s, %s\n", result.Case, result.Value, result.Unit, result.Backend, result.API)
+			decimals := min(max(1, 2-int(math.Floor(math.Log10(result.Value)))), 9) // for three digits that count
+			_, err = fmt.Fprintf(cmd.OutOrStdout(), "%-26s %10.*f %-6s %s, %s\n", result.Case, decimals, result.Value, result.Unit, result.Backend, result.API)
 		}
 		if err != nil {
 			return err

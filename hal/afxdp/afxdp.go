@@ -93,7 +93,7 @@ func describe(l netlink.Link, o options) iface {
 	i.info = hal.DeviceInfo{
 		Name: name, Ports: []hal.PortInfo{{Number: 1, State: "active", RateGbps: sysfs.InterfaceRate("/sys", name)}},
 		Native: hal.CapOrder | hal.CapStrict | hal.CapPut | hal.CapGet | hal.CapEvents | hal.CapAtomics | hal.CapCoherent,
-		Limits: hal.Limits{MaxSend: rcwire.FrameSize, MaxTransfer: roce.MaxMessage},
+		Limits: hal.Limits{MaxSend: rcwire.FrameSize, MaxTransfer: roce.MaxMessage, Pack: 512},
 	}
 	vlan, tagged := l.(*netlink.Vlan)
 	if tagged {

@@ -84,6 +84,16 @@ func (c *conn) native(d *hal.Descriptor) bool {
 	return ok && region.native != nil && !region.stale.Load() && (len(d.Data) > 0 || d.Op != hal.OpGet)
 }
 
+// packs reports whether d, which the wire could do, should share a packet instead. The first after
+// a poll has no company. A put that goes this way still has the lazy ones before it ended.
+func (p *Port) packs(c *conn, d *hal.Descriptor) bool {
+	if len(d.Data) >= p.device.bare.Pack || c.sentAfter != p.polls || c.uncut.Len() > 0 || d.Atomic() && c.caps&hal.CapCoherent == 0 {
+		return false
+	}
+	c.hurry = c.hurry || c.lazy && d.Op == hal.OpPut && d.Flags&hal.Lazy == 0
+	return true
+}
+
 // move takes a native descriptor, or reports false if there is no room or no lease yet.
 func (p *Port) move(c *conn, d *hal.Descriptor) bool {
 	copied := d.Op == hal.OpPut && len(d.Data) <= p.limits.Inline

@@ -107,7 +107,7 @@ func (p *Port) post(c *conn, d *hal.Descriptor) bool {
 		return p.cq.Fail(d, c.err)
 	case d.Op == hal.OpSend:
 		return p.send(c, d)
-	case c.native(d):
+	case c.native(d) && !p.packs(c, d):
 		return p.move(c, d)
 	default:
 		return p.request(c, d)
