@@ -65,7 +65,7 @@ setup:
 		micromamba create -y -q -p $(DOORBELL_TEST_RDMA65) -c conda-forge rdma-core=65
 
 setup-rig:
-	$(call apt,gcc libc6-dev qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 iputils-ping ibverbs-providers ibverbs-utils perftest vagrant)
+	$(call apt,gcc libc6-dev qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 nftables iputils-ping ibverbs-providers ibverbs-utils perftest vagrant)
 
 setup-peers:
 	$(call apt,gcc libc6-dev openmpi-bin libopenmpi-dev mpich libmpich-dev ucx-utils)

@@ -51,6 +51,22 @@ func TestSizesAroundAnMTU(t *testing.T) {
 	})
 }
 
+// The rigs run it with loss, where the acknowledgement of a put must not end the get behind it.
+func TestGetsBehindPuts(t *testing.T) {
+	Run(t, 2, func(r *Rank) {
+		const size, count = 600, 400
+		mine, all := r.Expose("window", size*(count+1))
+		copy(mine, Pattern(len(mine), 1))
+		r.Sync()
+		for offset := size; offset < len(mine) && r.Rank() == 0; offset += size {
+			got, put := make([]byte, size), all[1].StartPut(0, mine[:size])
+			OK(errors.Join(all[1].Get(r.Ctx, offset, got), put.Await(r.Ctx)))
+			Expect(bytes.Equal(got, mine[offset:][:size]), "the get at %d ended without its data", offset)
+		}
+		r.Sync()
+	})
+}
+
 func putUntilError(r *Rank, remote *dma.Remote) (err error) {
 	for err == nil {
 		err = remote.Put(r.Ctx, 0, []byte{1})

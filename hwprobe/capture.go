@@ -77,7 +77,7 @@ func readCapture(path string, in io.Reader, each func(captured) error) error {
 	}
 	for n := 0; ; n++ {
 		frame, err := next()
-		if errors.Is(err, io.EOF) {
+		if errors.Is(err, io.EOF) && frame.cut == 0 && len(frame.Data) == 0 { // the readers say the same after a record's header
 			return nil
 		} else if err != nil {
 			return fmt.Errorf("%s is damaged or cut short after %d frames: %w", path, n, err)
@@ -110,7 +110,7 @@ func openCapture(in *bufio.Reader) (next func() (captured, error), err error) {
 	return func() (c captured, err error) {
 		data, info, options, err := reader.ReadPacketDataWithOptions()
 		if err != nil {
-			return c, err
+			return frame(data, info, 0), err
 		}
 		if c = frame(data, info, info.AncillaryData[0].(layers.LinkType)); options.DropCount != nil {
 			c.Missed = int(min(*options.DropCount, 1<<32))

@@ -33,9 +33,7 @@ func traceCommand() *cobra.Command {
 		Example: "  hwprobe trace --device eth0\n  hwprobe trace --device eth0 --write job.pcapng\n  hwprobe trace --read job.pcapng",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
-			defer stop()
-			return flags.run(ctx, cmd.InOrStdin(), cmd.OutOrStdout(), cmd.ErrOrStderr())
+			return flags.run(cmd.Context(), cmd.InOrStdin(), cmd.OutOrStdout(), cmd.ErrOrStderr())
 		},
 	}
 	cmd.Flags().StringVar(&flags.device, "device", "", "trace this interface")
@@ -55,18 +53,18 @@ func (f *traceFlags) run(ctx context.Context, in io.Reader, out, messages io.Wri
 	var missed int
 	var file *captureWriter
 	take := func(frame captured) (err error) {
-		if missed += frame.Missed; file != nil {
+		if missed += frame.Missed; len(frame.Data) == 0 && f.read == "" {
+			return nil
+		} else if file != nil {
 			err = file.add(frame.Frame)
 		} else if line := describeFrame(frame); line != "" {
 			_, err = fmt.Fprintln(out, line)
 		} else {
 			other++
-			return ctx.Err()
+			return nil
 		}
 		if shown++; err == nil && shown == f.count {
 			return errEnough
-		} else if err == nil && f.read != "" {
-			return ctx.Err()
 		}
 		return err
 	}
@@ -79,6 +77,8 @@ func (f *traceFlags) run(ctx context.Context, in io.Reader, out, messages io.Wri
 			}
 			defer func() { err = errors.Join(err, file.close()) }()
 		}
+		ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
+		defer stop()
 		fmt.Fprintf(messages, "Tracing %s.\n", printable(f.device))
 		err = afxdp.Trace(ctx, f.device, func(frame afxdp.Frame) error { return take(captured{frame, layers.LinkTypeEthernet, 0}) })
 	}

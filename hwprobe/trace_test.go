@@ -56,7 +56,7 @@ func TestTraceReadsCaptures(t *testing.T) {
 		want  []string
 	}{
 		{ng, 0, whole}, {zipped.Bytes(), 0, whole}, {ng, 1, []string{"1001 B\n1 packets"}}, {old, 0, []string{"1001 B (cut short)\n", "4 packets"}},
-		{ng[:len(ng)-30], 0, []string{"MALFORMED", "cut short after 4 frames"}}, {nil, 0, []string{"no pcap"}}, {[]byte("some other kind of file altogether"), 0, []string{"no pcap"}},
+		{ng[:len(ng)-30], 0, []string{"MALFORMED", "cut short after 4 frames"}}, {old[:24+16], 0, []string{"cut short after 0 frames"}}, {nil, 0, []string{"no pcap"}}, {[]byte("some other kind of file altogether"), 0, []string{"no pcap"}},
 	} {
 		var out strings.Builder
 		if err := (&traceFlags{read: "-", count: c.count}).run(t.Context(), bytes.NewReader(c.file), &out, &out); err != nil {

@@ -27,18 +27,20 @@ const asRank = `export RANK=$HOST WORLD_SIZE=2 MASTER_ADDR=192.0.2.1 DOORBELL_TO
 
 const afxdp = `export DOORBELL_BACKEND=afxdp DOORBELL_DEVICE=eth0 DOORBELL_XDP_MODE=`
 
-// One host's trace is a file, and the other's is text. The first job is on IPv4, and the second on IPv6.
+// Each host has a trace as text, and the first has a second, as a file. The first job is on IPv4, and the second on IPv6.
 const traced = `
 	cd $TMPDIR
-	hwprobe trace --device ETH0 $([ $HOST = 1 ] || echo --write trace) >text$HOST 2>said$HOST &
-	until grep -q Tracing said$HOST; do sleep 0.05; done
+	trace() { hwprobe trace --device ETH0 ${2-} >$1 2>said-$1 & traces+=($!); until grep -qs Tracing said-$1; do sleep 0.05; done; }
+	trace text$HOST
+	[ $HOST = 1 ] || trace nothing --write=trace
 	brief() { hwprobe bench --device-atomics --time 2ms --case tag-lat/1,fadd-lat,get-lat/2050,event-lat/2051,queue-lat/3000; }
 	brief; DOORBELL_XDP_ADDRESS=2001:db8::$((HOST + 1)) brief
-	kill -INT $!; wait $!
+	kill -INT ${traces[@]}; wait ${traces[@]}
 	if [ $HOST = 0 ]; then
-		hwprobe trace --read trace >text0 2>/dev/null
+		hwprobe trace --read trace >read 2>/dev/null
+		diff <(tail -n 100 read) <(tail -n 100 text0)
 		tshark -r trace -o udp.ignore_ipv6_zero_checksum:TRUE -T fields -e infiniband.bth.psn -e _ws.malformed -e _ws.expert.severity >theirs
-		grep -oP 'psn \K\d+' text0 | diff - <(tr -d '\t' <theirs)
+		grep -oP 'psn \K\d+' read | diff - <(tr -d '\t' <theirs)
 	fi
 	for what in '192.0.2.2 > 192.0.2.1 send qp 0xdb' '2001:db8::1 > 2001:db8::2 fetch-add' atomic-ack write-last data-last; do grep -q "$what" text$HOST; done
 	[ "$(grep -c -e MALFORMED -e ICRC text$HOST)" = 0 ]
@@ -77,6 +79,13 @@ func TestHosts(t *testing.T) {
 			(poor +net_raw || true) | grep 'setcap cap_net_admin,cap_net_raw,cap_bpf,cap_perfmon,cap_ipc_lock+ep'
 			(poor +net_admin,+net_raw,+bpf,+perfmon || true) | grep 'raise ulimit -l, or use fewer queues: ethtool -L eth0'
 			poor +net_admin,+net_raw,+bpf,+perfmon,+ipc_lock`},
+		{name: "afxdp on two interfaces of one host", flags: "-hosts 1 -n 2", want: "2 ranks over afxdp", script: afxdp + `native
+			if [ $RANK = 1 ]; then
+				hosts on bridge ip link add port9 up master bridge0 type veth peer eth1 netns host0
+				ip link set eth1 up; ip address add 192.0.2.9/24 dev eth1
+				until ip -brief link show eth1 | grep -q ' UP '; do sleep 0.05; done
+			fi
+			hwprobe check --device eth$RANK`},
 		{name: "afxdp is traced", flags: "-pair -n 1", want: "traced", script: afxdp + "native" + traced},
 		{name: "a partition", fails: true, want: "peer lost", script: asRank + `
 			if [ $HOST = 1 ]; then (sleep 1; hosts cut) & fi

@@ -105,9 +105,9 @@ func describe(l netlink.Link, o options) iface {
 	case i.link.Flags&net.FlagRunning == 0:
 		i.info.Ports[0].State, i.info.Unusable, i.info.Advice = "down", "it is down", "bring it up, and check its cable"
 	case i.link.MasterIndex != 0:
-		i.info.Unusable = "it is a member of a bridge, a bond or a VRF"
+		i.info.Unusable, i.info.Advice = "it is a member of a bridge, a bond or a VRF", "name the bridge or the bond instead"
 	case tagged && (vlan.VlanProtocol != netlink.VLAN_PROTOCOL_8021Q || i.link.NetNsID >= 0):
-		i.info.Unusable = "it is no 802.1Q VLAN of an interface in this namespace"
+		i.info.Unusable, i.info.Advice = "it is no 802.1Q VLAN of an interface in this namespace", "use one that is, or its parent"
 	case !i.address.IsValid() && o.address.IsValid():
 		i.info.Unusable, i.info.Advice = fmt.Sprintf("it does not have the address %v", o.address), "unset "+hal.Variable(addressOption)
 	case !i.address.IsValid():

@@ -57,6 +57,9 @@ func (p *port) Connect(ctx context.Context, id hal.Conn, h hal.Handshake) error 
 	}, func(peer rcwire.Address) error {
 		e.mu.Lock()
 		defer e.mu.Unlock()
+		if peer.GID == mine.GID && e.byQP[peer.QP] == nil {
+			return fmt.Errorf("%w: %s: the peer is another process with this same address, which no frame leads to; add shm to DOORBELL_BACKEND", hal.ErrUnusable, d.info.Name)
+		}
 		path.SourcePort = 0xc000 | uint16(mine.PSN)
 		c.peer, c.framer, c.local, p.conns[id] = peer, roce.NewFramer(path), peer.GID == mine.GID, c
 		c.qp = roce.NewQP(roce.Config{
@@ -107,6 +110,13 @@ func (p *port) disconnect(c *conn) {
 		}
 		delete(p.conns, c.id)
 		p.cq.Forget(c.id)
+		for range p.filled.Len() {
+			if message := p.filled.Pop(); message.Conn == c.id {
+				p.free = append(p.free, message.Data)
+			} else {
+				p.filled.Push(message)
+			}
+		}
 	}
 	if e.ended.Push(c.number); e.ended.Len() > keptEnded {
 		oldest := e.byQP[e.ended.Pop()]
@@ -128,8 +138,9 @@ func (c *conn) Buffer() (buffer []byte) {
 
 func (c *conn) Message(data []byte, imm uint32) {
 	p := c.port
-	p.filled = append(p.filled, data)
-	p.cq.Push(hal.Completion{Kind: hal.Message, Conn: c.id, Imm: imm, Data: data})
+	message := hal.Completion{Kind: hal.Message, Conn: c.id, Imm: imm, Data: data}
+	p.filled.Push(message)
+	p.cq.Push(message)
 	p.wake()
 }
 
@@ -148,7 +159,9 @@ func (c *conn) Failed(err error, refused *roce.Work) {
 	if refused != nil {
 		p.cq.Finish(&refused.Ticket, 0, rcwire.ErrRefused)
 	}
-	c.broken = true
+	if c.broken = true; p.engine.nic.Sockets[0].Down && !c.local {
+		err = fmt.Errorf("%w: the interface is down, or has been removed", hal.ErrPeerLost)
+	}
 	p.cq.Push(hal.Completion{Kind: hal.Broken, Conn: c.id, Err: fmt.Errorf("%s, to %v: %w", p.device.info.Name, netip.AddrFrom16(c.peer.GID).Unmap(), err)})
 	p.wake()
 }

@@ -20,6 +20,7 @@ const (
 
 	// retrySend is how soon a sleeping engine offers frames again to a kernel that had no room.
 	retrySend = 100 * time.Microsecond
+	retryDown = 250 * time.Millisecond // or to an interface that is down
 )
 
 // engine owns an interface's queues, and sorts packets by queue pair. It has no goroutine: whichever
@@ -178,13 +179,16 @@ func (e *engine) arm() bool {
 	if e.expire(); e.looped.Len() > 0 || e.ready.Front() != nil && !e.stuck || !e.nic.Arm() {
 		return false
 	}
-	switch {
-	case e.stuck:
-		e.timer.Reset(retrySend)
-	case e.due != roce.Never:
-		e.timer.Reset(e.due - e.clock())
-	default:
+	due := e.due
+	if e.stuck && e.nic.Sockets[0].Down {
+		due = min(due, e.clock()+retryDown)
+	} else if e.stuck {
+		due = min(due, e.clock()+retrySend)
+	}
+	if due == roce.Never {
 		e.timer.Stop()
+	} else {
+		e.timer.Reset(due - e.clock())
 	}
 	return true
 }

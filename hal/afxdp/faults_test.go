@@ -237,20 +237,26 @@ func TestThreeSendersIntoOneReceiver(t *testing.T) {
 	})
 }
 
-func TestAPeerThatIsCutOff(t *testing.T) {
-	if !inRig(t, "; DOORBELL_PEER_TIMEOUT=1s") {
+func TestAPathThatFails(t *testing.T) {
+	if !inRig(t, "; DOORBELL_PEER_TIMEOUT=500ms") {
 		return
 	}
 	_, here := testproc.Hosts()
 	w, h := openWire(t, hal.OptionsFrom(driver(), os.Getenv)), meet(t)
-	if OK(w.Connect(t.Context(), 0, h)); here == 0 {
-		shell(`"$DOORBELL_RIG_HOSTS" on bridge nft 'add table bridge wall { chain frames { type filter hook forward priority 0\; udp dport 4791 drop\; }\; }'`)
-		w.Post([]hal.Descriptor{{Flags: hal.SignalRemote}})
-		out := make([]hal.Completion, 1)
-		for start := time.Now(); out[0].Kind != hal.Broken && time.Since(start) < testproc.Deadline; time.Sleep(time.Millisecond) {
-			w.Poll(out)
+	for conn, c := range [][3]string{
+		{`"$DOORBELL_RIG_HOSTS" on bridge nft "'table bridge wall { chain frames { type filter hook forward priority 0; udp dport 4791 drop; }; }'"`, ":", "no answer for 500ms: the peer has gone, or the path drops UDP port 4791"},
+		{"ip link set eth0 down", "ip link set eth0 up", "the interface is down"},
+	} {
+		if OK(w.Connect(t.Context(), hal.Conn(conn), h)); here == 0 {
+			shell("%s", c[0])
+			w.Post([]hal.Descriptor{{Conn: hal.Conn(conn), Flags: hal.SignalRemote}})
+			out := make([]hal.Completion, 1)
+			for start := time.Now(); out[0].Kind != hal.Broken && time.Since(start) < testproc.Deadline; time.Sleep(time.Millisecond) {
+				w.Poll(out)
+			}
+			Says(out[0].Err, doorbell.ErrPeerLost, "eth0, to 192.0.2.2", c[2])
+			shell("%s", c[1])
 		}
-		Says(out[0].Err, doorbell.ErrPeerLost, "eth0, to 192.0.2.2", "no answer for 1s", "drops UDP port 4791")
+		Must(h(nil))
 	}
-	Must(h(nil))
 }

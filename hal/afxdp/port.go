@@ -17,8 +17,9 @@ type port struct {
 	conns  map[hal.Conn]*conn
 	cq     hal.CQ
 
-	buffers      int      // how many it has made
-	free, filled [][]byte // the latter wait in cq, or are lent
+	buffers    int // how many it has made
+	free, lent [][]byte
+	filled     fifo.Queue[hal.Completion] // the messages that wait in cq
 }
 
 func (p *port) wake() {
@@ -65,14 +66,19 @@ func (c *conn) post(now roce.Time, d *hal.Descriptor, covered bool) {
 
 func (p *port) Poll(out []hal.Completion) (n int) {
 	p.engine.mu.Lock()
+	if len(p.lent) > 0 {
+		p.free, p.lent = append(p.free, p.lent...), p.lent[:0]
+	}
 	if p.asleep.Remove(); p.cq.Len() == 0 {
-		if len(p.filled) > 0 {
-			p.free, p.filled = append(p.free, p.filled...), p.filled[:0]
-		}
 		p.engine.step()
 	}
 	if p.cq.Len() > 0 {
 		n = p.cq.Drain(out)
+		for i := range n {
+			if out[i].Kind == hal.Message {
+				p.lent = append(p.lent, p.filled.Pop().Data)
+			}
+		}
 	} else if p.worked && len(out) > 0 {
 		n, out[0] = 1, hal.Completion{Kind: hal.Progress}
 	}
@@ -96,7 +102,7 @@ func (p *port) Arm() bool {
 	e := p.engine
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if p.cq.Len()+len(p.filled) > 0 || !e.arm() || p.cq.Len() > 0 {
+	if p.cq.Len()+len(p.lent) > 0 || !e.arm() || p.cq.Len() > 0 {
 		return false
 	}
 	if e.sleeper = p; !p.asleep.Listed() {

@@ -30,7 +30,9 @@ func (d *device) route(ctx context.Context, to netip.Addr) (path roce.Path, mtu 
 		Tagged: d.vlan >= 0, VLAN: uint16(d.options.priority&7<<13 | d.vlan),
 	}
 	size := link.Attrs().MTU
-	if to != d.address {
+	if sibling := linkWith(to); sibling != nil { // the kernel does not answer its own questions for a neighbour
+		copy(path.NextMAC[:], sibling.Attrs().HardwareAddr)
+	} else {
 		routes, err := netlink.RouteGetWithOptions(to.AsSlice(), &netlink.RouteGetOptions{OifIndex: d.link.Index, SrcAddr: d.address.AsSlice()})
 		if err != nil || len(routes) == 0 || routes[0].LinkIndex != d.link.Index {
 			return path, 0, errors.Join(fmt.Errorf("%w: no route leads through it", hal.ErrUnusable), err)
@@ -50,6 +52,18 @@ func (d *device) route(ctx context.Context, to netip.Addr) (path roce.Path, mtu 
 		err = fmt.Errorf("%w: the route's MTU of %d is too small", hal.ErrUnusable, size)
 	}
 	return path, mtu, err
+}
+
+// linkWith returns the interface of this host that has an address, or nil.
+func linkWith(address netip.Addr) netlink.Link {
+	all, _ := netlink.AddrList(nil, netlink.FAMILY_ALL) // or else a route is tried
+	for _, a := range all {
+		if a.IP.Equal(address.AsSlice()) {
+			link, _ := netlink.LinkByIndex(a.LinkIndex) // likewise
+			return link
+		}
+	}
+	return nil
 }
 
 // neighbour has the kernel find a hardware address, unless it knows one.

@@ -54,18 +54,23 @@ func start(index int, o options) (*engine, error) {
 	e := &engine{born: time.Now(), due: roce.Never, byQP: make(map[uint32]*conn), lastQP: uint16(rand.Uint32())}
 	e.take, e.mtu = e.arrive, roce.MTU(link.Attrs().MTU, netip.IPv4Unspecified())
 	e.timer = time.AfterFunc(roce.Never, e.ring)
-	open := func() {
-		e.nic, err = xsk.Open(xsk.Config{Index: index, Queues: receiveQueues(link.Attrs()), Frame: roce.FrameSize(e.mtu), Mode: o.mode, BusyPoll: o.busyPoll}, e.ring)
+	config := xsk.Config{
+		Index: index, Queues: receiveQueues(link.Attrs()), Mode: o.mode, BusyPoll: o.busyPoll,
+		Frame: roce.FrameSize(e.mtu), LinkFrame: link.Attrs().MTU + roce.EthernetSize + 2*roce.TagSize + 4, // drivers allow for two tags and the checksum
 	}
-	if open(); errors.Is(err, xsk.ErrNoMultiBuffer) {
-		e.mtu /= 2
-		open()
+	if link.Type() == "bond" && o.mode == "" {
+		config.Mode = xsk.Generic // a native program would run on the members, whose packets no socket of the bond takes
+	}
+	if e.nic, err = xsk.Open(config, e.ring); errors.Is(err, xsk.ErrNoMultiBuffer) {
+		e.mtu = min(e.mtu, 2048)
+		config.Frame, config.Whole = roce.FrameSize(e.mtu), true
+		e.nic, err = xsk.Open(config, e.ring)
 	}
 	if err != nil {
 		e.timer.Stop()
 		return nil, err
 	}
-	e.tap.listen(index)
+	e.tap.listen(index, &e.mu)
 	return e, nil
 }
 

@@ -7,8 +7,8 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -29,17 +29,21 @@ func tapAddress(index int) *net.UnixAddr {
 	return &net.UnixAddr{Net: "unixpacket", Name: fmt.Sprint("@doorbell/trace/", index)}
 }
 
-// tap is an engine's side of a trace.
+// tap is an engine's side of its traces.
 type tap struct {
 	listener *net.UnixListener
 	accepter sync.WaitGroup
-	reader   atomic.Pointer[net.UnixConn]
+	readers  []*reader // under the engine's lock, as is record
 	record   []byte
-	missed   uint32
+}
+
+type reader struct {
+	*net.UnixConn
+	missed uint32
 }
 
 // listen does without a tap if its name is taken, which any user can bring about.
-func (t *tap) listen(index int) {
+func (t *tap) listen(index int, engine *sync.Mutex) {
 	var err error
 	if t.listener, err = net.ListenUnix("unixpacket", tapAddress(index)); err != nil {
 		return
@@ -49,12 +53,13 @@ func (t *tap) listen(index int) {
 			c, err := t.listener.AcceptUnix()
 			if err != nil {
 				return
-			}
-			if !trusted(c) {
+			} else if !trusted(c) {
 				_ = c.Close() // nothing was written
-			} else if earlier := t.reader.Swap(c); earlier != nil {
-				_ = earlier.Close() // the newest reader takes over
+				continue
 			}
+			engine.Lock()
+			t.readers = append(t.readers, &reader{UnixConn: c})
+			engine.Unlock()
 		}
 	})
 }
@@ -72,37 +77,45 @@ func trusted(c *net.UnixConn) (ok bool) {
 	return ok
 }
 
-// copy never waits for the reader. The caller holds the engine's lock.
+// copy never waits for a reader.
 func (t *tap) copy(frame []byte, sent bool) {
-	if c := t.reader.Load(); c != nil {
-		t.write(c, frame, sent)
+	if len(t.readers) > 0 {
+		t.readers = slices.DeleteFunc(t.readers, func(r *reader) (gone bool) { return r.offer(t.encode(r, frame, sent)) })
 	}
 }
 
-func (t *tap) write(c *net.UnixConn, frame []byte, sent bool) {
+func (t *tap) encode(r *reader, frame []byte, sent bool) []byte {
 	t.record = binary.LittleEndian.AppendUint64(t.record[:0], uint64(time.Now().UnixNano()))
-	if t.record = append(append(binary.LittleEndian.AppendUint32(t.record, t.missed), 0), frame...); sent {
+	if t.record = append(append(binary.LittleEndian.AppendUint32(t.record, r.missed), 0), frame...); sent {
 		t.record[recordHeader-1] = 1
 	}
-	err := net.ErrClosed
-	if raw, _ := c.SyscallConn(); raw != nil {
-		_ = raw.Control(func(fd uintptr) { err = unix.Send(int(fd), t.record, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL) })
-	}
-	if t.missed++; !errors.Is(err, unix.EAGAIN) {
-		t.missed = 0
-		if err != nil && t.reader.CompareAndSwap(c, nil) {
-			_ = c.Close() // the reader has gone
-		}
-	}
+	return t.record
 }
 
+func (r *reader) offer(record []byte) (gone bool) {
+	var err error
+	raw, _ := r.SyscallConn() // the socket is open
+	_ = raw.Control(func(fd uintptr) { err = unix.Send(int(fd), record, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL) })
+	if r.missed++; errors.Is(err, unix.EAGAIN) {
+		return false
+	} else if r.missed = 0; err != nil {
+		_ = r.Close() // the reader has gone
+	}
+	return err != nil
+}
+
+// close gives a reader that has missed the last frames a moment to learn of it.
 func (t *tap) close() {
 	if t.listener != nil {
 		_ = t.listener.Close() // it only ends the goroutine
 	}
 	t.accepter.Wait()
-	if c := t.reader.Swap(nil); c != nil {
-		_ = c.Close() // the reader still gets what was written
+	deadline := time.Now().Add(time.Second)
+	for _, r := range t.readers {
+		if r.missed > 0 && r.SetWriteDeadline(deadline) == nil {
+			_, _ = r.Write(t.encode(r, nil, false))
+		}
+		_ = r.Close() // it still gets what was written
 	}
 }
 
@@ -110,8 +123,8 @@ func (t *tap) close() {
 type Frame struct {
 	Time   time.Time
 	Sent   bool
-	Missed int // how many before it were left out, because the trace had fallen behind
-	Data   []byte
+	Missed int    // how many before it were left out, because the trace had fallen behind
+	Data   []byte // empty in a last Frame that only counts those
 }
 
 // CanTrace returns why Trace would fail at once, or nil.

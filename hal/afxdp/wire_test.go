@@ -11,6 +11,7 @@ import (
 
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/hal/afxdp"
+	"github.com/doorbell/doorbell/hal/haltest"
 	"github.com/doorbell/doorbell/internal/rcwire"
 	. "github.com/doorbell/doorbell/internal/testjob"
 	"github.com/doorbell/doorbell/internal/testproc"
@@ -146,4 +147,20 @@ func TestAPutToANICIsFollowedByARead(t *testing.T) {
 	}
 	Expect(len(kinds) == 2 && kinds[0] == hal.LocalDone, "without its read, a put gave completions of the kinds %v", kinds)
 	Must(h(nil))
+}
+
+func TestBuffersComeBackWhileAnotherPortRunsTheEngine(t *testing.T) {
+	if !inRig(t, "-hosts 1") {
+		return
+	}
+	sender, receiver := openWire(t, nil), openWire(t, hal.Options{"receive_buffers": "8"})
+	near, far := haltest.Loop()
+	connected := make(chan error)
+	go func() { connected <- sender.Connect(t.Context(), 0, near) }()
+	OK(errors.Join(receiver.Connect(t.Context(), 0, far), <-connected))
+	for i, out := 0, make([]hal.Completion, 1); i < 100; i++ {
+		sender.Post([]hal.Descriptor{{Imm: uint32(i)}})
+		sender.Poll(out)
+		Expect(receiver.Poll(out) == 1 && out[0].Kind == hal.Message && out[0].Imm == uint32(i), "message %d found no buffer", i)
+	}
 }

@@ -75,7 +75,7 @@ func NewQP(config Config, host Host, memory *Memory) *QP {
 	return &QP{
 		Config: config, host: host, memory: memory,
 		out: requester{window: newWindow(), deadline: Never, timed: -1},
-		in:  responder{expected: config.ReceivePSN, ackDue: Never},
+		in:  responder{expected: config.ReceivePSN, plain: config.ReceivePSN - 1, ackDue: Never},
 	}
 }
 

@@ -32,7 +32,9 @@ type responder struct {
 	results []result // of the last ReadsIn atomics, for a requester that asks again
 	oldest  int      // of those
 
-	// One acknowledgement, after the replies, covers all that has come.
+	// One acknowledgement, after the replies, covers all that has come. It names the last packet of a send
+	// or a write: soft-RoCE takes one that names a read or an atomic for its end, with or without the data.
+	plain  uint32
 	owed   bool
 	says   Syndrome
 	ackDue Time
@@ -122,6 +124,9 @@ func (q *QP) execute(p *Packet) (s Syndrome) {
 		s = q.send(p)
 	}
 	if s == syndromeAck {
+		if !o.Is(bare) {
+			r.plain = r.expected
+		}
 		if r.expected, r.within, r.writing = r.expected+uint32(count), !o.Is(Last), writes; !r.within {
 			r.messages++
 		}
@@ -236,7 +241,7 @@ func (q *QP) respond(p *Packet) bool {
 			return false
 		}
 		if *p = (Packet{Opcode: Ack, Syndrome: r.says, PSN: r.expected, MSN: r.messages}); r.says.OK() {
-			p.PSN--
+			p.PSN = r.plain
 		}
 		r.owed = false
 		return true

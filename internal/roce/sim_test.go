@@ -71,7 +71,8 @@ type end struct {
 	addr   uint64
 	rkey   uint32
 
-	sent     []Packet // without their payloads
+	sent     []Packet        // without their payloads
+	reads    map[uint32]bool // the last numbers of its reads and atomics
 	messages [][]byte
 	events   []uint32
 	done     func(w *Work, value uint64)
@@ -123,7 +124,7 @@ func (n *network) pair(mtu, size int, unasked bool) (a, b *end) {
 	psns := [2]uint32{1<<24 - 1 - n.rng.Uint32N(300), 1<<24 - 1 - n.rng.Uint32N(300)}
 	addresses := [][2]string{{"192.0.2.1", "192.0.2.2"}, {"2001:db8::1", "2001:db8::2"}}[n.rng.IntN(2)]
 	for i, e := range []*end{a, b} {
-		*e = end{net: n, peer: []*end{b, a}[i], link: &link{interval: time.Microsecond, queue: 1000}, window: make([]byte, size)}
+		*e = end{net: n, peer: []*end{b, a}[i], link: &link{interval: time.Microsecond, queue: 1000}, window: make([]byte, size), reads: map[uint32]bool{}}
 		e.addr, e.rkey = e.memory.Expose(e.window, false)
 		e.framer = NewFramer(Path{Source: netip.MustParseAddr(addresses[i]), Target: netip.MustParseAddr(addresses[1-i]), Tagged: i == 0})
 		e.QP = NewQP(Config{
@@ -148,6 +149,13 @@ func (n *network) transmit(e *end) {
 	for e.Next(n.now, &p) {
 		frame := make([]byte, FrameSize(e.MTU))
 		frame = frame[:e.framer.Wrap(frame, &p)]
+		if p.Opcode == ReadRequest {
+			e.reads[(p.PSN+uint32(e.packets(int(p.Length)))-1)&psnMask] = true
+		} else if p.Opcode.Is(HasOperands) {
+			e.reads[p.PSN&psnMask] = true
+		} else if p.Opcode == Ack && p.Syndrome.OK() && e.peer.reads[p.PSN&psnMask] {
+			n.t.Fatal("a plain acknowledgement names a read or an atomic")
+		}
 		p.Payload = nil
 		e.sent = append(e.sent, p)
 		for copies := 1; copies > 0; copies-- {

@@ -25,6 +25,8 @@ const (
 // Socket is one queue of a NIC, with memory of its own: chunks that the kernel receives
 // into, then slots to send from. It is not safe for concurrent use.
 type Socket struct {
+	Down bool // the last Flush found the interface down, or gone
+
 	fd       int
 	mappings [][]byte
 	umem     []byte
@@ -61,12 +63,13 @@ func (s *Socket) open(c *Config, queue, n int) (err error) {
 	}
 	s.chunk, s.slot, s.busyPoll = 4096, 4096, c.BusyPoll
 	flags := uint16(unix.XDP_USE_NEED_WAKEUP) // the kernel picks zero-copy if the driver has it
-	if c.Frame <= 2048-unix.XDP_PACKET_HEADROOM {
+	// With zero-copy, the kernel's own frames arrive in the chunks too.
+	if largest := max(c.Frame, c.LinkFrame); largest <= 2048-unix.XDP_PACKET_HEADROOM {
 		s.chunk, s.slot = 2048, 2048
-	} else if c.Frame > MaxWhole {
+	} else if largest > MaxWhole && !c.Whole {
 		s.slot, flags = 2*s.chunk, flags|unix.XDP_USE_SG
 	}
-	if c.Mode == Generic {
+	if c.Mode == Generic || c.Whole {
 		flags |= unix.XDP_COPY
 	}
 	if s.umem, err = s.mmap(-1, 0, n*s.chunk+sendSlots*s.slot, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS); err != nil {
@@ -194,7 +197,8 @@ func (s *Socket) Flush() (done bool) {
 	s.sending.producer.Store(s.sending.mine)
 	// EAGAIN ends each batch, and also says that the socket's buffer is full. EBUSY is one frame dropped.
 	for batches := (s.sending.mine-s.sending.consumer.Load())/kernelBatch + 1; batches > 0 && (s.busyPoll || s.sending.needsWakeUp()); {
-		if errno := s.call(unix.SYS_SENDTO); errno == unix.EAGAIN {
+		errno := s.call(unix.SYS_SENDTO)
+		if s.Down = errno == unix.ENETDOWN || errno == unix.ENXIO; errno == unix.EAGAIN {
 			batches--
 		} else if errno != unix.EBUSY {
 			break

@@ -30,11 +30,13 @@ var (
 
 // Config describes a NIC.
 type Config struct {
-	Index    int    // of the interface
-	Queues   int    // that it receives on
-	Frame    int    // the largest, of at most 8 KiB
-	Mode     string // Native, Generic, or empty for the best that works
-	BusyPoll bool   // run the driver from Receive, and not from interrupts
+	Index     int    // of the interface
+	Queues    int    // that it receives on
+	Frame     int    // the largest that it sends or takes, of at most 8 KiB
+	LinkFrame int    // the largest that the interface receives
+	Whole     bool   // do without multi-buffer support; Frame is at most MaxWhole
+	Mode      string // Native, Generic, or empty for the best that works
+	BusyPoll  bool   // run the driver from Receive, and not from interrupts
 }
 
 // NIC is an interface's sockets. It is not safe for concurrent use.

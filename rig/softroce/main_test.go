@@ -75,15 +75,18 @@ var boots = []struct{ name, flags, script string }{
 		run verbs -test.run LinkGoesDown`},
 }
 
-// mixed runs in a guest, with $GUEST 0, and beside it on the other end of its tap, with $GUEST 1.
+// mixed runs in a guest, with $GUEST 0, and beside it on a bridge with its tap, with $GUEST 1.
 const mixed = `
-	if [ $GUEST = 0 ]; then backend=verbs DOORBELL_DEVICE=rxe0; else backend=afxdp DOORBELL_DEVICE=tap0; fi
-	export DOORBELL_BACKEND=$backend DOORBELL_DEVICE
+	if [ $GUEST = 0 ]; then backend=verbs DOORBELL_DEVICE=rxe0; else backend=afxdp DOORBELL_DEVICE=eth0; fi
+	export DOORBELL_BACKEND=$backend DOORBELL_DEVICE DOORBELL_XDP_ADDRESS=192.0.2.2
 	RANK=$GUEST WORLD_SIZE=2 MASTER_ADDR=192.0.2.1 DOORBELL_TOKEN=test ./hwprobe check --json >$TMPDIR/$GUEST
 	says '"ranks":2,"backends":["afxdp","verbs"]'
 	run $backend -test.run 'Conformance$' -test.skip 'Conformance/two_hosts/disconnect' # which waits out the peer's timeout
 	run doorbell -test.run 'SizesAroundAnMTU'
+	[ $GUEST = 0 ] || nft 'table bridge loss { chain frames { type filter hook forward priority 0; udp dport 4791 numgen random mod 100 < 5 drop; }; }'
+	DOORBELL_ACK_TIMEOUT=$((GUEST ? 10 : 14)) run doorbell -test.run GetsBehindPuts
 	if [ $GUEST = 1 ]; then
+		nft delete table bridge loss
 		run afxdp -test.run AgainstPingPong
 		exit
 	fi
@@ -103,8 +106,11 @@ const mixed = `
 const beside = `
 	ip link set lo up
 	ip tuntap add tap0 mode tap
-	ip address add 192.0.2.2/24 dev tap0
-	ip link set tap0 up
+	ip link add bridge0 up type bridge
+	ip link add port0 up master bridge0 type veth peer eth0
+	ip link set tap0 up master bridge0
+	ip link set eth0 up
+	ip address add 192.0.2.2/24 dev eth0
 	./softroce -tap tap0 -timeout 10m bash -c "$1" &
 	trap "kill $! 2>/dev/null || true" EXIT
 	until ping -c 1 -W 1 192.0.2.1 >/dev/null; do kill -0 $!; sleep 0.2; done
