@@ -69,7 +69,7 @@ func (p *wirePort) create(id hal.Conn) (*conn, rcwire.Address, error) {
 	}
 	if err == nil {
 		// A queue pair that fails completes every request, so there is room for all.
-		err = p.queues.Reserve(len(p.buffers)/rcwire.FrameSize + (len(p.byQP)+1)*c.depth)
+		err = p.queues.Reserve(p.receives + (len(p.byQP)+1)*c.depth)
 	}
 	if err == nil {
 		c.qp, err = p.queues.NewQP(c.depth, d.info.Limits.Inline)
@@ -84,7 +84,7 @@ func (p *wirePort) create(id hal.Conn) (*conn, rcwire.Address, error) {
 		NeedsGRH: link.Ethernet || link.NeedsGRH, FlushKey: p.public.RKey,
 	}
 	if !d.software { // whose CPU stores a write before it acknowledges it
-		address.FlushAddr = ibv.Address(p.memory)
+		address.FlushAddr = ibv.Address(p.public.Bytes)
 	}
 	return c, address, nil
 }

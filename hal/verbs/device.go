@@ -6,13 +6,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
-	"runtime"
 	"slices"
 	"sync"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/hal/soft"
@@ -41,24 +37,15 @@ type device struct {
 
 // try opens the device, to learn whether that works and what it can do.
 func try(c *candidate) {
-	if err := ibv.Load(); err != nil {
-		c.reject("apt-get install libibverbs1 ibverbs-providers", "%v", err)
+	context, err := ibv.Open(c.info.Name)
+	if err != nil {
+		c.reject(ibv.Advice(err), "%v", err)
 		return
 	}
-	context, err := ibv.Open(c.info.Name)
-	switch {
-	case errors.Is(err, ibv.ErrNoProvider):
-		c.reject("apt-get install ibverbs-providers; in a container, pass /dev/infiniband in", "%v", err)
-	case errors.Is(err, fs.ErrPermission):
-		c.reject("chmod a+rw /dev/infiniband/uverbs*", "%v", err)
-	case err != nil:
-		c.reject("", "%v", err)
-	default:
-		if c.info.Native = caps(context.Attr); !context.Attr.SharedQueues {
-			c.reject("", "it has no shared receive queues")
-		}
-		_ = context.Close() // nothing came from it
+	if c.info.Native = caps(context.Attr); !context.Attr.SharedQueues {
+		c.reject("", "it has no shared receive queues")
 	}
+	_ = context.Close() // nothing came from it
 }
 
 func caps(a ibv.DeviceAttr) hal.Caps {
@@ -81,9 +68,6 @@ func open(c candidate, o options) (hal.Device, error) {
 }
 
 func openBare(c candidate, o options) (d *device, err error) {
-	if err := ibv.Load(); err != nil {
-		return nil, err
-	}
 	d = &device{info: c.info, options: o, software: c.software, gid: c.gid.Address.As16(), ports: make(map[*wirePort]struct{}), closing: make(chan struct{})}
 	if d.context, err = ibv.Open(c.info.Name); err != nil {
 		return nil, err
@@ -122,11 +106,14 @@ func (d *device) findPartition() error {
 
 // findInline has to try, since a device does not say how much it can send inline.
 func (d *device) findInline() int {
-	queues, err := d.context.NewQueues(1, 1, func() {})
+	queues, err := d.context.NewQueues(1, nil)
 	if err != nil {
 		return 0 // a port will say what is wrong
 	}
 	defer queues.Close()
+	if queues.Share(1) != nil {
+		return 0
+	}
 	for _, inline := range []int{220, 92, 32} { // with their headers, these fill 4, 2 and 1 of a NIC's 64-byte blocks
 		if qp, err := queues.NewQP(1, inline); err == nil && qp.Destroy() == nil {
 			return inline
@@ -137,53 +124,15 @@ func (d *device) findInline() int {
 
 func (d *device) Info() hal.DeviceInfo { return d.info }
 
-// registration is the Handle of a region. It is reused, since large transfers each make one.
-type registration struct {
-	region hal.Region
-	mr     ibv.MR
-	pinner runtime.Pinner
-}
-
-var registrations = sync.Pool{New: func() any { return new(registration) }}
-
-// stuck keeps the memory that a device would not give back from being reused.
-var stuck sync.Map
-
 func (d *device) Register(buf []byte, access hal.Access) (*hal.Region, error) {
-	if limit := d.context.Attr.MaxRegion; uint64(len(buf)) > limit {
-		return nil, fmt.Errorf("%w: a region of %d bytes, and %s takes %d", hal.ErrTooLarge, len(buf), d.info.Name, limit)
+	remote := ibv.RemoteRead | ibv.RemoteWrite
+	if d.path.Atomics {
+		remote |= ibv.RemoteAtomic
 	}
-	const all = ibv.LocalWrite | ibv.RemoteRead | ibv.RemoteWrite
-	flags := [...]int{hal.ReadWrite: all, hal.DeviceAtomics: all, hal.ReadOnly: ibv.RemoteRead, hal.Source: 0, hal.Sink: ibv.LocalWrite}[access]
-	if flags == all && d.path.Atomics {
-		flags |= ibv.RemoteAtomic
-	}
-	r := registrations.Get().(*registration)
-	r.pinner.Pin(&buf[0])
-	var err error
-	if r.mr, err = d.context.Register(buf, flags); err != nil {
-		r.pinner.Unpin()
-		return nil, fmt.Errorf("%s: %w", d.info.Name, err)
-	}
-	if r.region = (hal.Region{Bytes: buf, Access: access, Handle: r}); flags&ibv.RemoteRead != 0 {
-		r.region.Key = rcwire.Key{Addr: ibv.Address(buf), Size: uint64(len(buf)), RKey: r.mr.RKey, Access: access}.Encode()
-	}
-	return &r.region, nil
+	return d.context.Expose(buf, access, remote)
 }
 
-func (d *device) Deregister(region *hal.Region) error {
-	r := region.Handle.(*registration)
-	err := r.mr.Deregister()
-	if err != nil && !errors.Is(err, unix.EIO) { // which means that the device has gone
-		stuck.Store(r, nil)
-		return err
-	}
-	if r.pinner.Unpin(); region.Key == nil {
-		r.region = hal.Region{}
-		registrations.Put(r)
-	}
-	return nil
-}
+func (d *device) Deregister(region *hal.Region) error { return ibv.Withdraw(region) }
 
 func (d *device) Import(_ context.Context, encoded []byte) (*hal.Remote, error) {
 	return rcwire.Import(encoded)

@@ -8,8 +8,6 @@ import (
 	"os"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/ibv"
 	"github.com/doorbell/doorbell/internal/rcwire"
@@ -32,82 +30,58 @@ type wirePort struct {
 	byQP   map[uint32]*conn
 	cq     hal.CQ
 
-	// memory is a page that peers read to flush their puts, then what the device
-	// writes: a word that those reads land in, atomics' results, and receive buffers.
-	memory          []byte
-	public, private ibv.MR
-	words, buffers  []byte
-	freeWords       []int
-	lent, spent     []uint64 // receive buffers with the owner, and to be posted again
+	public    ibv.Arena // what peers read to flush their puts
+	words     ibv.Arena // one that those reads land in, and then atomics' results
+	freeWords []int
+	receives  int
 }
 
 func (p *wirePort) setUp() (err error) {
 	if p.queues != nil {
 		return nil
 	}
-	d, page := p.device, os.Getpagesize()
-	receives := min(d.options[receiveBuffers], d.context.Attr.MaxReceives)
-	words := 8 * (1 + atomicWords)
-	size := page + rcwire.FrameSize*(2+receives)
-	if p.memory, err = unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS); err != nil {
-		return os.NewSyscallError("mmap", err)
-	}
 	defer func() {
 		if err != nil {
 			err = errors.Join(err, p.tearDown())
 		}
 	}()
-	p.words, p.buffers = p.memory[page:][:words], p.memory[page+2*rcwire.FrameSize:]
-	if p.public, err = d.context.Register(p.memory[:page], ibv.RemoteRead); err != nil {
+	d := p.device
+	p.receives = min(d.options[receiveBuffers], d.context.Attr.MaxReceives)
+	if p.public, err = d.context.NewArena(os.Getpagesize(), ibv.RemoteRead); err != nil {
 		return err
 	}
-	if p.private, err = d.context.Register(p.memory[page:], ibv.LocalWrite); err != nil {
+	if p.words, err = d.context.NewArena(8*(1+atomicWords), ibv.LocalWrite); err != nil {
 		return err
 	}
-	if p.queues, err = d.context.NewQueues(receives, receives+d.options[connections]*sendDepth, p.bell.Ring); err != nil {
+	if p.queues, err = d.context.NewQueues(p.receives+d.options[connections]*sendDepth, p.bell.Ring); err != nil {
+		return err
+	}
+	if err = p.queues.Share(p.receives); err != nil {
+		return err
+	}
+	if err = p.queues.Stock(p.receives, rcwire.FrameSize); err != nil {
 		return err
 	}
 	for word := range atomicWords {
 		p.freeWords = append(p.freeWords, 1+word)
 	}
-	for i := range uint64(receives) {
-		p.spent = append(p.spent, i)
-	}
-	for len(p.spent) > 0 {
-		p.reap()
-	}
 	p.bell.Ring() // the owner may have armed when there was nothing to arm
 	return nil
 }
 
-func (p *wirePort) tearDown() error {
-	var errs []error
+func (p *wirePort) tearDown() (err error) {
 	if p.queues != nil {
-		errs = append(errs, p.queues.Close())
+		err, p.queues = p.queues.Close(), nil
 	}
-	for _, mr := range []ibv.MR{p.public, p.private} {
-		if mr != (ibv.MR{}) {
-			errs = append(errs, mr.Deregister())
-		}
-	}
-	if p.memory != nil {
-		errs = append(errs, unix.Munmap(p.memory))
-	}
-	p.queues, p.public, p.private, p.memory = nil, ibv.MR{}, ibv.MR{}, nil
-	return errors.Join(errs...)
+	return errors.Join(err, p.public.Close(), p.words.Close())
 }
 
-func (p *wirePort) buffer(id uint64) []byte {
-	return p.buffers[id*rcwire.FrameSize:][:rcwire.FrameSize]
-}
-func (p *wirePort) word(i int) []byte { return p.words[8*i:][:8] }
+func (p *wirePort) word(i int) []byte { return p.words.Bytes[8*i:][:8] }
 
 func (p *wirePort) Poll(out []hal.Completion) (n int) {
 	p.mu.Lock()
-	if p.cq.Len() == 0 {
-		if len(p.lent) > 0 {
-			p.spent, p.lent = append(p.spent, p.lent...), p.lent[:0]
-		}
+	if p.cq.Len() == 0 && p.queues != nil {
+		p.queues.TakeBack()
 		p.reap()
 	}
 	if p.cq.Len() > 0 {
@@ -124,9 +98,6 @@ func (p *wirePort) Poll(out []hal.Completion) (n int) {
 func (p *wirePort) reap() int {
 	if p.queues == nil {
 		return 0
-	}
-	for n := len(p.spent) - 1; n >= 0 && p.queues.Receive(p.spent[n], p.buffer(p.spent[n]), p.private.LKey); n-- {
-		p.spent = p.spent[:n]
 	}
 	completions, err := p.queues.Poll(ibv.Batch)
 	if err != nil {
@@ -156,11 +127,11 @@ func (p *wirePort) received(wc *ibv.Completion) {
 			p.cq.Raise(imm)
 			break
 		}
-		p.cq.Push(hal.Completion{Kind: hal.Message, Conn: c.id, Imm: imm, Data: p.buffer(wc.ID())[:n]})
-		p.lent = append(p.lent, wc.ID())
+		p.cq.Push(hal.Completion{Kind: hal.Message, Conn: c.id, Imm: imm, Data: p.queues.Buffer(wc.ID())[:n]})
+		p.queues.Lend(wc.ID())
 		return
 	}
-	p.spent = append(p.spent, wc.ID())
+	p.queues.Return(wc.ID())
 }
 
 func (p *wirePort) explain(wc *ibv.Completion) string {
@@ -192,7 +163,7 @@ func (p *wirePort) failWhere(affected func(*conn) bool, reason string) {
 			p.fail(c, reason)
 		}
 	}
-	if p.cq.Len()+len(p.spent) > 0 {
+	if p.cq.Len() > 0 || p.queues != nil && !p.queues.Stocked() {
 		p.bell.Ring()
 	}
 }
@@ -205,7 +176,7 @@ func (p *wirePort) Arm() bool {
 	if p.queues == nil {
 		return true
 	}
-	return p.queues.Arm() == nil && p.reap() == 0 && p.cq.Len()+len(p.lent)+len(p.spent) == 0
+	return p.queues.Arm() == nil && p.reap() == 0 && p.cq.Len() == 0 && p.queues.Stocked()
 }
 
 func (p *wirePort) Close() error {

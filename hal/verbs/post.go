@@ -57,7 +57,7 @@ func (p *wirePort) prepare(d *hal.Descriptor, covered bool) bool {
 	r := ibv.Request{Local: d.Data, Imm: d.Imm, Operand: d.Operand, Compare: d.Compare, Remote: addr, RKey: rkey}
 	w := work{ticket: d.Ticket(), op: d.Op}
 	if d.Region != nil {
-		r.LKey = d.Region.Handle.(*registration).mr.LKey
+		r.LKey = ibv.LocalKey(d.Region)
 	}
 	if d.Op <= hal.OpPut && len(d.Data) <= p.device.info.Limits.Inline && len(d.Data) > 0 {
 		r.Flags = ibv.Inline
@@ -80,7 +80,7 @@ func (p *wirePort) prepare(d *hal.Descriptor, covered bool) bool {
 		}
 		last := len(p.freeWords) - 1
 		w.word, p.freeWords = p.freeWords[last], p.freeWords[:last]
-		r.Local, r.LKey = p.word(w.word), p.private.LKey
+		r.Local, r.LKey = p.word(w.word), p.words.LKey
 	}
 
 	flush := rcwire.Awaited(d)
@@ -97,7 +97,7 @@ func (p *wirePort) prepare(d *hal.Descriptor, covered bool) bool {
 		w = work{op: hal.OpGet}
 	}
 	p.add(c, &ibv.Request{
-		Opcode: ibv.Read, Flags: ibv.Signaled, Local: p.word(0)[:1], LKey: p.private.LKey, Remote: c.peer.FlushAddr, RKey: c.peer.FlushKey,
+		Opcode: ibv.Read, Flags: ibv.Signaled, Local: p.word(0)[:1], LKey: p.words.LKey, Remote: c.peer.FlushAddr, RKey: c.peer.FlushKey,
 	}, w)
 	return true
 }

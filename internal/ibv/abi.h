@@ -1,12 +1,13 @@
 /*
  * The parts of libibverbs' binary interface that doorbell uses, so that building
  * it needs no RDMA package. Each name is that of <infiniband/verbs.h>, with db_
- * or DB_ in place of ibv_ or IBV_. abi_test.go holds every field and constant
+ * or DB_ in place of ibv_ or IBV_; for <infiniband/efadv.h> they go before the name. abi_test.go holds every field and constant
  * here against the real headers.
  *
  * Fields that start with an underscore stand for ones that are not used. A struct
- * that ends with _more is the start of one that only the library allocates.
+ * that ends with _more is the start of one that only the library allocates, or whose size it is told.
  */
+#include <pthread.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -22,6 +23,13 @@ enum {
 	DB_QPF_GRH_REQUIRED = 1,
 	DB_MTU_256 = 1,
 	DB_QPT_RC = 2,
+	DB_QPT_DRIVER = 0xff,
+	DB_QP_INIT_ATTR_PD = 1 << 0,
+	DB_QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6,
+	DB_QP_EX_WITH_RDMA_WRITE = 1 << 0,
+	DB_QP_EX_WITH_RDMA_WRITE_WITH_IMM = 1 << 1,
+	DB_QP_EX_WITH_SEND_WITH_IMM = 1 << 3,
+	DB_QP_EX_WITH_RDMA_READ = 1 << 4,
 	DB_QPS_INIT = 1,
 	DB_QPS_RTR = 2,
 	DB_QPS_RTS = 3,
@@ -30,6 +38,7 @@ enum {
 	DB_QP_ACCESS_FLAGS = 1 << 3,
 	DB_QP_PKEY_INDEX = 1 << 4,
 	DB_QP_PORT = 1 << 5,
+	DB_QP_QKEY = 1 << 6,
 	DB_QP_AV = 1 << 7,
 	DB_QP_PATH_MTU = 1 << 8,
 	DB_QP_TIMEOUT = 1 << 9,
@@ -62,10 +71,15 @@ enum {
 	DB_EVENT_PORT_ACTIVE = 9,
 	DB_EVENT_PORT_ERR = 10,
 	DB_EVENT_SRQ_ERR = 14,
+	DB_EFADV_QP_DRIVER_TYPE_SRD = 0,
+	DB_EFADV_DEVICE_ATTR_CAPS_RDMA_READ = 1 << 0,
+	DB_EFADV_DEVICE_ATTR_CAPS_RNR_RETRY = 1 << 1,
+	DB_EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE = 1 << 3, /* from rdma-core 46 */
 };
 
 struct db_device;
 struct db_pd;
+struct db_ah;
 struct db_context;
 
 struct db_device_attr {
@@ -194,7 +208,8 @@ struct db_context_ops {
 	int (*post_srq_recv)(struct db_srq *srq, struct db_recv_wr *wr, struct db_recv_wr **bad);
 	void *_qp[4];
 	int (*post_send)(struct db_qp *qp, struct db_send_wr *wr, struct db_send_wr **bad);
-	void *_after[6];
+	int (*post_recv)(struct db_qp *qp, struct db_recv_wr *wr, struct db_recv_wr **bad);
+	void *_after[5];
 };
 
 struct db_context {
@@ -219,9 +234,9 @@ struct db_srq_init_attr {
 
 struct db_qp_cap {
 	uint32_t max_send_wr;
-	uint32_t _max_recv_wr;
+	uint32_t max_recv_wr;
 	uint32_t max_send_sge;
-	uint32_t _max_recv_sge;
+	uint32_t max_recv_sge;
 	uint32_t max_inline_data;
 };
 
@@ -233,6 +248,58 @@ struct db_qp_init_attr {
 	struct db_qp_cap cap;
 	int qp_type;
 	int _sq_sig_all;
+};
+
+struct db_qp_init_attr_ex {
+	void *_qp_context;
+	struct db_cq *send_cq;
+	struct db_cq *recv_cq;
+	struct db_srq *_srq;
+	struct db_qp_cap cap;
+	int qp_type;
+	int _sq_sig_all;
+	uint32_t comp_mask;
+	struct db_pd *pd;
+	uint64_t _xrc_and_hashing[7];
+	uint64_t send_ops_flags;
+};
+
+/* The ibv_wr_ calls go through this table. The queue pair before it holds a mutex, which is larger on arm64. */
+struct db_qp_ex {
+	void *_qp_base[7];
+	char _qp_locks[sizeof(pthread_mutex_t) + sizeof(pthread_cond_t) + 16];
+	uint64_t _comp_mask;
+	uint64_t wr_id;
+	unsigned wr_flags;
+	void *_atomics_and_windows[4];
+	void (*wr_rdma_read)(struct db_qp_ex *qp, uint32_t rkey, uint64_t addr);
+	void (*wr_rdma_write)(struct db_qp_ex *qp, uint32_t rkey, uint64_t addr);
+	void (*wr_rdma_write_imm)(struct db_qp_ex *qp, uint32_t rkey, uint64_t addr, uint32_t imm);
+	void *_wr_send;
+	void (*wr_send_imm)(struct db_qp_ex *qp, uint32_t imm);
+	void *_other_sends[2];
+	void (*wr_set_ud_addr)(struct db_qp_ex *qp, struct db_ah *ah, uint32_t qpn, uint32_t qkey);
+	void *_xrc_and_inline[3];
+	void (*wr_set_sge)(struct db_qp_ex *qp, uint32_t lkey, uint64_t addr, uint32_t length);
+	void *_wr_set_sge_list;
+	void (*wr_start)(struct db_qp_ex *qp);
+	int (*wr_complete)(struct db_qp_ex *qp);
+	char _more;
+};
+
+struct db_efadv_device_attr {
+	uint64_t _comp_mask;
+	uint32_t max_sq_wr;
+	uint32_t max_rq_wr;
+	uint16_t _sges_and_inline[4];
+	uint32_t device_caps;
+	uint32_t max_rdma_size;
+};
+
+struct db_efadv_qp_init_attr {
+	uint64_t _comp_mask;
+	uint32_t driver_qp_type;
+	char _more;
 };
 
 struct db_global_route {
@@ -256,7 +323,8 @@ struct db_qp_attr {
 	int qp_state;
 	int _cur_qp_state;
 	int path_mtu;
-	int _migration_and_qkey[2];
+	int _path_mig_state;
+	uint32_t qkey;
 	uint32_t rq_psn;
 	uint32_t sq_psn;
 	uint32_t dest_qp_num;

@@ -12,21 +12,23 @@ import (
 )
 
 var (
-	constant  = regexp.MustCompile(`(?m)^\tDB_(\w+) =`)
+	constant  = regexp.MustCompile(`(?m)^\tDB_(\w+) =.*?(rdma-core 46)?( \*/)?$`)
 	structure = regexp.MustCompile(`(?ms)^struct db_(\w+) \{\n(.*?)^\};`)
 	field     = regexp.MustCompile(`(?m)^\t[^\t}].*?(?:\(\*(\w+)\).*|[ *](\w+)(?:\[\d+\])?);$`)
 )
 
 // assertions returns C that compiles only if abi agrees with the real header.
-func assertions(abi string) (source string, count int) {
-	lines := []string{"#include <infiniband/verbs.h>", abi}
+func assertions(abi string, old bool) (source string, count int) {
+	lines := []string{"#include <infiniband/efadv.h>", abi}
 	same := func(format string, args ...any) {
 		ours := fmt.Sprintf(format, args...)
-		theirs := strings.NewReplacer("db_", "ibv_", "DB_", "IBV_").Replace(ours)
+		theirs := strings.NewReplacer("db_efadv", "efadv", "DB_EFADV", "EFADV", "db_", "ibv_", "DB_", "IBV_").Replace(ours)
 		lines = append(lines, fmt.Sprintf("_Static_assert((long)%s == (long)%s, %q);", ours, theirs, ours))
 	}
 	for _, m := range constant.FindAllStringSubmatch(abi, -1) {
-		same("DB_%s", m[1])
+		if m[2] == "" || !old {
+			same("DB_%s", m[1])
+		}
 	}
 	for _, m := range structure.FindAllStringSubmatch(abi, -1) {
 		var names []string
@@ -58,10 +60,6 @@ func TestDeclarationsMatchTheRealHeaders(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	source, count := assertions(string(abi))
-	if count < 200 {
-		t.Fatalf("only %d assertions were made", count)
-	}
 	for release, include := range map[string]string{"Debian's rdma-core": "/usr/include", "rdma-core 65": os.Getenv("DOORBELL_TEST_RDMA65") + "/include"} {
 		for _, compiler := range []string{"x86_64-linux-gnu-gcc", "aarch64-linux-gnu-gcc"} {
 			t.Run(release+", "+compiler, func(t *testing.T) {
@@ -69,6 +67,10 @@ func TestDeclarationsMatchTheRealHeaders(t *testing.T) {
 					testproc.SkipWithoutMicromamba(t)
 				} else if _, missing := exec.LookPath(compiler); err != nil || missing != nil {
 					testproc.Skip(t, "it needs libibverbs-dev and %s", compiler)
+				}
+				source, count := assertions(string(abi), include == "/usr/include")
+				if count < 300 {
+					t.Fatalf("only %d assertions were made", count)
 				}
 				// The target's own libc comes first, and rdma-core's folders before the system's copy.
 				dir := t.TempDir()

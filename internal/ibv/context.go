@@ -10,7 +10,6 @@ import "C"
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"math/bits"
 	"os"
 	"sync"
@@ -20,14 +19,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Load loads libibverbs, once. All else here needs it to have succeeded.
-var Load = sync.OnceValue(func() error { return load("libibverbs.so.1") })
+// Load loads libibverbs, once.
+var Load = sync.OnceValue(func() error { return load("libibverbs.so.1", 0) })
 
-func load(library string) error {
+func load(library string, efa C.int) error {
 	path := C.CString(library)
 	defer C.free(unsafe.Pointer(path))
 	var why [512]C.char
-	if C.db_load(path, &why[0], C.size_t(len(why))) != 0 {
+	if C.db_load(path, efa, &why[0], C.size_t(len(why))) != 0 {
 		return errors.New(C.GoString(&why[0]))
 	}
 	return nil
@@ -52,6 +51,7 @@ var ErrNoProvider = errors.New("libibverbs has no provider or no device file for
 // Context is an open device with one protection domain.
 type Context struct {
 	Attr    DeviceAttr
+	name    string
 	context *C.struct_db_context
 	pd      *C.struct_db_pd
 	events  *watcher
@@ -65,8 +65,24 @@ type DeviceAttr struct {
 	Atomics, CoherentAtomics, SharedQueues bool
 }
 
+// Advice returns what mends a failure of Open, if that is known.
+func Advice(err error) string {
+	switch {
+	case Load() != nil:
+		return "apt-get install libibverbs1 ibverbs-providers"
+	case errors.Is(err, ErrNoProvider):
+		return "apt-get install ibverbs-providers; in a container, pass /dev/infiniband in"
+	case errors.Is(err, os.ErrPermission):
+		return "chmod a+rw /dev/infiniband/uverbs*"
+	}
+	return ""
+}
+
 // Open opens a device by name.
 func Open(name string) (*Context, error) {
+	if err := Load(); err != nil {
+		return nil, err
+	}
 	var n C.int
 	list, errno := C.db_get_device_list(&n)
 	if list == nil {
@@ -75,18 +91,18 @@ func Open(name string) (*Context, error) {
 	defer C.db_free_device_list(list)
 	for _, device := range unsafe.Slice(list, n) {
 		if C.GoString(C.db_get_device_name(device)) == name {
-			return open(device)
+			return open(device, name)
 		}
 	}
 	return nil, ErrNoProvider
 }
 
-func open(device *C.struct_db_device) (*Context, error) {
+func open(device *C.struct_db_device, name string) (*Context, error) {
 	context, errno := C.db_open_device(device)
 	if context == nil {
 		return nil, failed("ibv_open_device", errno)
 	}
-	c := &Context{context: context}
+	c := &Context{name: name, context: context}
 	var a C.struct_db_device_attr
 	if err := check("ibv_query_device", C.db_query_device(context, &a)); err != nil {
 		return nil, errors.Join(err, c.Close())
@@ -144,43 +160,4 @@ func (c *Context) PartitionKeys(port int) ([]uint16, error) {
 		keys[i] = bits.ReverseBytes16(uint16(key))
 	}
 	return keys, err
-}
-
-// The kinds of access to a memory region.
-const (
-	LocalWrite   = C.DB_ACCESS_LOCAL_WRITE
-	RemoteWrite  = C.DB_ACCESS_REMOTE_WRITE
-	RemoteRead   = C.DB_ACCESS_REMOTE_READ
-	RemoteAtomic = C.DB_ACCESS_REMOTE_ATOMIC
-)
-
-// MR is registered memory.
-type MR struct {
-	LKey, RKey uint32
-	mr         *C.struct_db_mr
-}
-
-// Address returns where b starts, as a device names it.
-func Address(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }
-
-// Register registers buf, which the caller keeps in place until it deregisters it.
-func (c *Context) Register(buf []byte, access int) (MR, error) {
-	mr, errno := C.db_reg_mr(c.pd, C.uintptr_t(Address(buf)), C.size_t(len(buf)), C.int(access))
-	if mr == nil {
-		return MR{}, fmt.Errorf("registering %d bytes: %w", len(buf), Explain(failed("ibv_reg_mr", errno)))
-	}
-	return MR{uint32(mr.lkey), uint32(mr.rkey), mr}, nil
-}
-
-// Deregister ends the registration.
-func (m MR) Deregister() error { return check("ibv_dereg_mr", C.db_dereg_mr(m.mr)) }
-
-// Explain names the limit on locked memory, if that can be the cause of err.
-func Explain(err error) error {
-	var limit unix.Rlimit
-	if !errors.Is(err, unix.ENOMEM) && !errors.Is(err, unix.EPERM) ||
-		unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur == unix.RLIM_INFINITY {
-		return err
-	}
-	return fmt.Errorf("%w; the limit on locked memory (ulimit -l) is %d KiB, and RDMA is best run with it unlimited", err, limit.Cur>>10)
 }

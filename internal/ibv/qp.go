@@ -8,13 +8,14 @@ import (
 	"unsafe"
 )
 
-// QP is a reliably connected queue pair.
+// QP is a queue pair.
 type QP struct {
-	Number uint32
-	qp     *C.struct_db_qp
+	Number   uint32
+	qp       *C.struct_db_qp
+	extended *C.struct_db_qp_ex // on SRD
 }
 
-// NewQP creates a queue pair on q that holds depth requests, with up to inline bytes in each.
+// NewQP creates a reliably connected queue pair on q that holds depth requests, with up to inline bytes in each.
 func (q *Queues) NewQP(depth, inline int) (*QP, error) {
 	attr := C.struct_db_qp_init_attr{
 		send_cq: q.cq, recv_cq: q.cq, srq: q.srq, qp_type: C.DB_QPT_RC,
@@ -24,7 +25,7 @@ func (q *Queues) NewQP(depth, inline int) (*QP, error) {
 	if qp == nil {
 		return nil, Explain(failed("ibv_create_qp", errno))
 	}
-	return &QP{uint32(qp.qp_num), qp}, nil
+	return &QP{Number: uint32(qp.qp_num), qp: qp}, nil
 }
 
 // Path is all that connects a queue pair to its peer.
@@ -74,16 +75,16 @@ func (qp *QP) Connect(p Path) error {
 		a.ah_attr.grh = C.struct_db_global_route{sgid_index: C.uint8_t(p.GIDIndex), hop_limit: hopLimit, traffic_class: C.uint8_t(p.TrafficClass)}
 		*(*[16]byte)(unsafe.Pointer(&a.ah_attr.grh.dgid)) = p.GID
 	}
-	for _, step := range []struct {
-		name        string
-		state, mask C.int
-	}{
-		{"INIT", C.DB_QPS_INIT, C.DB_QP_PKEY_INDEX | C.DB_QP_PORT | C.DB_QP_ACCESS_FLAGS},
-		{"RTR", C.DB_QPS_RTR, C.DB_QP_AV | C.DB_QP_PATH_MTU | C.DB_QP_DEST_QPN | C.DB_QP_RQ_PSN | C.DB_QP_MAX_DEST_RD_ATOMIC | C.DB_QP_MIN_RNR_TIMER},
-		{"RTS", C.DB_QPS_RTS, C.DB_QP_SQ_PSN | C.DB_QP_MAX_QP_RD_ATOMIC | C.DB_QP_TIMEOUT | C.DB_QP_RETRY_CNT | C.DB_QP_RNR_RETRY},
-	} {
-		a.qp_state = step.state
-		if err := check("ibv_modify_qp to "+step.name, C.db_modify_qp(qp.qp, &a, C.DB_QP_STATE|step.mask)); err != nil {
+	return qp.start(&a, C.DB_QP_PKEY_INDEX|C.DB_QP_PORT|C.DB_QP_ACCESS_FLAGS,
+		C.DB_QP_AV|C.DB_QP_PATH_MTU|C.DB_QP_DEST_QPN|C.DB_QP_RQ_PSN|C.DB_QP_MAX_DEST_RD_ATOMIC|C.DB_QP_MIN_RNR_TIMER,
+		C.DB_QP_SQ_PSN|C.DB_QP_MAX_QP_RD_ATOMIC|C.DB_QP_TIMEOUT|C.DB_QP_RETRY_CNT|C.DB_QP_RNR_RETRY)
+}
+
+// start sets those of the attributes that each of the three steps names.
+func (qp *QP) start(a *C.struct_db_qp_attr, masks ...C.int) error {
+	for i, name := range []string{"INIT", "RTR", "RTS"} {
+		a.qp_state = [...]C.int{C.DB_QPS_INIT, C.DB_QPS_RTR, C.DB_QPS_RTS}[i]
+		if err := check("ibv_modify_qp to "+name, C.db_modify_qp(qp.qp, a, C.DB_QP_STATE|masks[i])); err != nil {
 			return err
 		}
 	}

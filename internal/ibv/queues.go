@@ -14,14 +14,20 @@ import (
 // Batch is the most requests, receives or completions that one call takes.
 const Batch = C.DB_BATCH
 
-// Queues is a completion queue with its channel, and a shared receive queue.
+// Queues is a completion queue with its channel, and buffers to receive into.
 // One goroutine uses it at a time.
 type Queues struct {
 	context *Context
 	channel *C.struct_db_comp_channel
 	cq      *C.struct_db_cq
-	srq     *C.struct_db_srq
 	events  *watcher
+
+	// Receives go to a shared queue, or on SRD to a queue pair.
+	srq         *C.struct_db_srq
+	receiver    *C.struct_db_qp
+	inbox       Arena
+	size        int      // of each buffer
+	lent, spent []uint64 // the buffers that the caller has, and those to be posted again
 
 	// Calls counts the calls into C that posted.
 	Calls int
@@ -36,14 +42,14 @@ type buffers struct {
 	receives    [Batch]C.struct_db_receive
 	completions [Batch]C.struct_db_wc
 	requested   int
-	received    int
 }
 
 // vector spreads the queues' interrupts over the cores.
 var vector atomic.Int32
 
-// NewQueues creates the queues. After an Arm, the next completion calls wake on a goroutine.
-func (c *Context) NewQueues(receives, completions int, wake func()) (_ *Queues, err error) {
+// NewQueues creates the completion queue. After an Arm, the next completion calls wake on a
+// goroutine. If wake is nil, the queue can only be polled.
+func (c *Context) NewQueues(completions int, wake func()) (_ *Queues, err error) {
 	q := &Queues{context: c, io: new(buffers)}
 	defer func() {
 		if err != nil {
@@ -51,26 +57,68 @@ func (c *Context) NewQueues(receives, completions int, wake func()) (_ *Queues, 
 		}
 	}()
 	var errno error
-	if q.channel, errno = C.db_create_comp_channel(c.context); q.channel == nil {
-		return nil, failed("ibv_create_comp_channel", errno)
+	if wake != nil {
+		if q.channel, errno = C.db_create_comp_channel(c.context); q.channel == nil {
+			return nil, failed("ibv_create_comp_channel", errno)
+		}
 	}
 	if q.cq, errno = C.db_create_cq(c.context, C.int(min(completions, c.Attr.MaxCompletions)), nil, q.channel, C.int(vector.Add(1))%max(1, c.context.num_comp_vectors)); q.cq == nil {
 		return nil, failed("ibv_create_cq", errno)
 	}
-	attr := C.struct_db_srq_init_attr{attr: C.struct_db_srq_attr{max_wr: C.uint32_t(receives), max_sge: 1}}
-	if q.srq, errno = C.db_create_srq(c.pd, &attr); q.srq == nil {
-		return nil, failed("ibv_create_srq", errno)
+	if channel := q.channel; channel != nil {
+		q.events, err = watch(channel.fd, func() bool {
+			if C.db_take_event(channel) != 0 {
+				return false
+			}
+			wake()
+			return true
+		})
 	}
-	channel := q.channel
-	q.events, err = watch(channel.fd, func() bool {
-		if C.db_take_event(channel) != 0 {
-			return false
-		}
-		wake()
-		return true
-	})
 	return q, err
 }
+
+// Share creates a receive queue of that depth, for all the queue pairs from NewQP.
+func (q *Queues) Share(depth int) (errno error) {
+	attr := C.struct_db_srq_init_attr{attr: C.struct_db_srq_attr{max_wr: C.uint32_t(depth), max_sge: 1}}
+	if q.srq, errno = C.db_create_srq(q.context.pd, &attr); q.srq == nil {
+		return Explain(failed("ibv_create_srq", errno))
+	}
+	return nil
+}
+
+// Stock makes and posts the buffers of the receive queue. Their ids count from 0.
+func (q *Queues) Stock(count, size int) (err error) {
+	if q.inbox, err = q.context.NewArena(count*size, LocalWrite); err != nil {
+		return err
+	}
+	q.size = size
+	for id := range uint64(count) {
+		q.Return(id)
+	}
+	for err == nil && len(q.spent) > 0 {
+		_, err = q.Poll(0)
+	}
+	return err
+}
+
+// Buffer returns the memory of a receive. Once that has completed, Lend it or Return it.
+func (q *Queues) Buffer(id uint64) []byte { return q.inbox.Bytes[int(id)*q.size:][:q.size] }
+
+// Lend keeps a buffer until TakeBack.
+func (q *Queues) Lend(id uint64) { q.lent = append(q.lent, id) }
+
+// Return has a Poll post a buffer again.
+func (q *Queues) Return(id uint64) { q.spent = append(q.spent, id) }
+
+// TakeBack returns all that were lent.
+func (q *Queues) TakeBack() {
+	if len(q.lent) > 0 {
+		q.spent, q.lent = append(q.spent, q.lent...), q.lent[:0]
+	}
+}
+
+// Stocked reports whether the device has all the buffers.
+func (q *Queues) Stocked() bool { return len(q.lent)+len(q.spent) == 0 }
 
 // Close destroys the queues. The caller has destroyed their queue pairs.
 func (q *Queues) Close() error {
@@ -87,7 +135,7 @@ func (q *Queues) Close() error {
 	if q.channel != nil {
 		errs = append(errs, check("ibv_destroy_comp_channel", C.db_destroy_comp_channel(q.channel)))
 	}
-	return errors.Join(errs...)
+	return errors.Join(append(errs, q.inbox.Close())...)
 }
 
 // Reserve makes the completion queue hold at least n.
@@ -130,6 +178,7 @@ type Request struct {
 	LKey, RKey       uint32
 	Remote           uint64
 	Operand, Compare uint64
+	To               *Peer // on SRD
 }
 
 // Room returns how many more requests the next Post can take.
@@ -143,6 +192,9 @@ func (q *Queues) Add(qp *QP, r *Request) {
 		remote_addr: C.uint64_t(r.Remote), operand: C.uint64_t(r.Operand), compare: C.uint64_t(r.Compare),
 		rkey: C.uint32_t(r.RKey), imm: C.uint32_t(r.Imm), opcode: C.uint16_t(r.Opcode), flags: C.uint16_t(r.Flags),
 	}
+	if added := &q.io.requests[q.io.requested]; r.To != nil {
+		added.qp, added.ah, added.remote_qpn, added.remote_qkey = integer(qp.extended), C.uintptr_t(uintptr(unsafe.Pointer(r.To.Handle.ah))), C.uint32_t(r.To.QP), C.uint32_t(r.To.QKey)
+	}
 	q.io.requested++
 }
 
@@ -153,14 +205,18 @@ func segment(b []byte, lkey uint32) C.struct_db_sge {
 }
 
 // Post posts what was added, in one call. For each queue pair that refused any,
-// it calls refused with the ID of one of its requests.
+// it calls refused with the ID of one of its requests; on SRD, of each.
 func (q *Queues) Post(refused func(id uint64, err error)) {
 	io := q.io
 	if io.requested == 0 {
 		return
 	}
 	q.Calls++
-	C.db_post(&io.requests[0], C.int(io.requested))
+	if q.receiver != nil {
+		C.db_post_srd(&io.requests[0], C.int(io.requested))
+	} else {
+		C.db_post(&io.requests[0], C.int(io.requested))
+	}
 	posted := io.requests[:io.requested]
 	io.requested = 0
 	for i := range posted {
@@ -170,24 +226,18 @@ func (q *Queues) Post(refused func(id uint64, err error)) {
 	}
 }
 
-// Receive adds a buffer for the next Poll to post. It reports false if that has enough.
-func (q *Queues) Receive(id uint64, buf []byte, lkey uint32) bool {
-	if q.io.received == Batch {
-		return false
-	}
-	q.io.receives[q.io.received] = C.struct_db_receive{id: C.uint64_t(id), buffer: segment(buf, lkey)}
-	q.io.received++
-	return true
-}
-
 // Completion is a work completion. If its status is not Success, only its ID and QP count.
 type Completion C.struct_db_wc
 
-// Poll posts the buffers given to Receive, and lends up to room completions, in one call.
+// Poll posts a batch of the buffers that were returned, and lends up to room completions, in one call.
 func (q *Queues) Poll(room int) ([]Completion, error) {
 	io := q.io
-	n := C.db_poll(integer(q.cq), &io.completions[0], C.int(room), integer(q.srq), &io.receives[0], C.int(io.received))
-	if io.received = 0; n < 0 {
+	posted := min(len(q.spent), Batch)
+	for i, id := range q.spent[len(q.spent)-posted:] {
+		io.receives[i] = C.struct_db_receive{id: C.uint64_t(id), buffer: segment(q.Buffer(id), q.inbox.LKey)}
+	}
+	n := C.db_poll(integer(q.cq), &io.completions[0], C.int(room), integer(q.srq), integer(q.receiver), &io.receives[0], C.int(posted))
+	if q.spent = q.spent[:len(q.spent)-posted]; n < 0 {
 		return nil, check("polling the completion queue", n)
 	}
 	return unsafe.Slice((*Completion)(&io.completions[0]), n), nil

@@ -11,15 +11,17 @@
 	static result(*real_##name) parameters; \
 	result db_##name parameters { return real_##name arguments; }
 DB_CALLS(DB_DEFINE)
+DB_EFA_CALLS(DB_DEFINE)
 
 /* Most symbols exist in two versions, and plain dlsym may find the one with the old layouts. */
 #define DB_FIND(result, name, version, parameters, arguments) \
 	&&(real_##name = dlvsym(library, "ibv_" #name, "IBVERBS_" version))
+#define DB_FIND_EFA(result, name, version, parameters, arguments) &&(real_##name = dlvsym(library, #name, version))
 
-int db_load(const char *path, char *why, size_t size)
+int db_load(const char *path, int efa, char *why, size_t size)
 {
 	void *library = dlopen(path, RTLD_NOW);
-	if (library DB_CALLS(DB_FIND))
+	if (efa ? library DB_EFA_CALLS(DB_FIND_EFA) : library DB_CALLS(DB_FIND))
 		return 0;
 	snprintf(why, size, "%s", dlerror());
 	return -1;
@@ -62,15 +64,52 @@ void db_post(struct db_request *requests, int n)
 	}
 }
 
-int db_poll(uintptr_t cq_address, struct db_wc *out, int room, uintptr_t srq_address, struct db_receive *receives, int n)
+static void add_srd(struct db_qp_ex *qp, const struct db_request *r)
+{
+	qp->wr_id = r->id;
+	qp->wr_flags = DB_SEND_SIGNALED;
+	if (r->opcode == DB_WR_SEND_WITH_IMM)
+		qp->wr_send_imm(qp, __builtin_bswap32(r->imm));
+	else if (r->opcode == DB_WR_RDMA_READ)
+		qp->wr_rdma_read(qp, r->rkey, r->remote_addr);
+	else if (r->opcode == DB_WR_RDMA_WRITE)
+		qp->wr_rdma_write(qp, r->rkey, r->remote_addr);
+	else
+		qp->wr_rdma_write_imm(qp, r->rkey, r->remote_addr, __builtin_bswap32(r->imm));
+	qp->wr_set_sge(qp, r->local.lkey, r->local.addr, r->local.length);
+	qp->wr_set_ud_addr(qp, (struct db_ah *)r->ah, r->remote_qpn, r->remote_qkey);
+}
+
+/* All of a queue pair's requests ring one doorbell, and are posted or refused together. */
+void db_post_srd(struct db_request *requests, int n)
+{
+	for (uint64_t left = ~0ULL >> (64 - n); left;) {
+		int first = __builtin_ctzll(left);
+		struct db_qp_ex *qp = (struct db_qp_ex *)requests[first].qp;
+		uint64_t before = left;
+		qp->wr_start(qp);
+		for (int i = first; i < n; i++)
+			if (requests[i].qp == requests[first].qp) {
+				add_srd(qp, &requests[i]);
+				left &= ~(1ULL << i);
+			}
+		int error = qp->wr_complete(qp);
+		for (int i = first; error && i < n; i++)
+			if ((before ^ left) >> i & 1)
+				requests[i].error = error;
+	}
+}
+
+int db_poll(uintptr_t cq_address, struct db_wc *out, int room, uintptr_t srq_address, uintptr_t qp_address, struct db_receive *receives, int n)
 {
 	struct db_cq *cq = (struct db_cq *)cq_address;
 	struct db_srq *srq = (struct db_srq *)srq_address;
+	struct db_qp *qp = (struct db_qp *)qp_address;
 	if (n > 0) {
 		struct db_recv_wr wrs[DB_BATCH], *bad;
 		for (int i = 0; i < n; i++)
 			wrs[i] = (struct db_recv_wr){receives[i].id, i + 1 < n ? &wrs[i + 1] : NULL, &receives[i].buffer, 1};
-		int error = srq->context->ops.post_srq_recv(srq, wrs, &bad);
+		int error = srq ? srq->context->ops.post_srq_recv(srq, wrs, &bad) : qp->context->ops.post_recv(qp, wrs, &bad);
 		if (error)
 			return error < 0 ? error : -error; /* providers differ in the sign */
 	}

@@ -30,13 +30,22 @@
 	X(int, destroy_srq, "1.1", (struct db_srq *srq), (srq)) \
 	X(struct db_qp *, create_qp, "1.1", (struct db_pd *pd, struct db_qp_init_attr *a), (pd, a)) \
 	X(int, modify_qp, "1.1", (struct db_qp *qp, struct db_qp_attr *a, int mask), (qp, a, mask)) \
-	X(int, destroy_qp, "1.1", (struct db_qp *qp), (qp))
+	X(int, destroy_qp, "1.1", (struct db_qp *qp), (qp)) \
+	X(struct db_ah *, create_ah, "1.1", (struct db_pd *pd, struct db_ah_attr *a), (pd, a)) \
+	X(int, destroy_ah, "1.1", (struct db_ah *ah), (ah))
+
+/* Those of libefa, and one that libibverbs has had for as long. */
+#define DB_EFA_CALLS(X) \
+	X(int, efadv_query_device, "EFA_1.1", (struct db_context *c, struct db_efadv_device_attr *a, uint32_t size), (c, a, size)) \
+	X(struct db_qp *, efadv_create_qp_ex, "EFA_1.1", (struct db_context *c, struct db_qp_init_attr_ex *a, struct db_efadv_qp_init_attr *e, uint32_t size), (c, a, e, size)) \
+	X(struct db_qp_ex *, ibv_qp_to_qp_ex, "IBVERBS_1.6", (struct db_qp *qp), (qp))
 
 #define DB_DECLARE(result, name, version, parameters, arguments) result db_##name parameters;
 DB_CALLS(DB_DECLARE)
+DB_EFA_CALLS(DB_DECLARE)
 
-/* Loads the library. It returns 0, or writes the reason to why. */
-int db_load(const char *path, char *why, size_t size);
+/* Loads libibverbs, or libefa. It returns 0, or writes the reason to why. */
+int db_load(const char *path, int efa, char *why, size_t size);
 
 /* A work request, flat and free of pointers, as Go fills it in. */
 struct db_request {
@@ -44,7 +53,8 @@ struct db_request {
 	uint64_t id;
 	struct db_sge local;
 	uint64_t remote_addr, operand, compare;
-	uint32_t rkey, imm;
+	uintptr_t ah;
+	uint32_t rkey, imm, remote_qpn, remote_qkey;
 	uint16_t opcode, flags;
 	int32_t error; /* set by db_post */
 };
@@ -53,17 +63,20 @@ enum { DB_BATCH = 64 };
 
 void db_post(struct db_request *requests, int n);
 
-/* A buffer for the shared receive queue. */
+/* The same for SRD, whose qp is a struct db_qp_ex. */
+void db_post_srd(struct db_request *requests, int n);
+
+/* A buffer to receive into. */
 struct db_receive {
 	uint64_t id;
 	struct db_sge buffer;
 };
 
 /*
- * Posts n receives, then polls. It returns the number of completions, or a negative
+ * Posts n receives, to srq or else to qp, then polls. It returns the number of completions, or a negative
  * errno. The queues come as integers, since cgo would check pointers on every call.
  */
-int db_poll(uintptr_t cq, struct db_wc *out, int room, uintptr_t srq, struct db_receive *receives, int n);
+int db_poll(uintptr_t cq, struct db_wc *out, int room, uintptr_t srq, uintptr_t qp, struct db_receive *receives, int n);
 
 int db_arm(struct db_cq *cq);
 
