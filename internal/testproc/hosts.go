@@ -1,7 +1,6 @@
 package testproc
 
 import (
-	"bytes"
 	"fmt"
 	"hash/crc32"
 	"net"
@@ -52,12 +51,7 @@ func RunOnHosts(t *testing.T, flags, variables []string) {
 	}
 	_, file, _, _ := runtime.Caller(0)
 	script := `N=$((HOST + 1)); exec env ` + strings.Join(variables, " ") + ` "$@"`
-	args := slices.Concat(flags, []string{"sh", "-c", script, "sh"}, again(t), []string{fmt.Sprint("-test.short=", testing.Short())})
-	cmd := exec.CommandContext(t.Context(), filepath.Join(file, "../../../rig/hosts"), args...)
-	cmd.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0")
-	if out, err := cmd.CombinedOutput(); err != nil || !bytes.Contains(out, []byte("PASS")) || bytes.Contains(out, []byte("no tests to run")) {
-		t.Errorf("on hosts %v with %v: %v\n%s", flags, variables, err, out)
-	}
+	rerun(t, slices.Concat([]string{filepath.Join(file, "../../../rig/hosts")}, flags, []string{"sh", "-c", script, "sh"}))
 }
 
 var rendezvous struct {

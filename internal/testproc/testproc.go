@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -70,6 +71,16 @@ func again(t testing.TB) []string {
 		t.Fatal(err)
 	}
 	return []string{self, "-test.run=^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$", "-test.timeout=10m"}
+}
+
+// rerun runs this test under a rig, and fails if that does.
+func rerun(t *testing.T, rig []string) {
+	t.Helper()
+	cmd := exec.CommandContext(t.Context(), rig[0], slices.Concat(rig[1:], again(t), []string{"-test.v", fmt.Sprint("-test.short=", testing.Short())})...)
+	cmd.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0")
+	if out, err := cmd.CombinedOutput(); err != nil || !bytes.Contains(out, []byte("--- PASS: "+t.Name())) {
+		t.Errorf("under %q: %v\n%s", rig, err, out)
+	}
 }
 
 // Start starts the child, once each of prepare has seen its command. At the end
