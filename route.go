@@ -8,7 +8,8 @@ import (
 	"strings"
 
 	"github.com/doorbell/doorbell/hal"
-	_ "github.com/doorbell/doorbell/hal/shm" // every program has these
+	_ "github.com/doorbell/doorbell/hal/efa" // every program has these
+	_ "github.com/doorbell/doorbell/hal/shm"
 	_ "github.com/doorbell/doorbell/hal/tcp"
 	_ "github.com/doorbell/doorbell/hal/verbs"
 	"github.com/doorbell/doorbell/internal/sysfs"

@@ -1,0 +1,96 @@
+// Package efa is the backend for AWS's Elastic Fabric Adapter: its transport SRD, which is reliable
+// and unordered, through rdma-core's libefa. Importing it registers it. Without cgo it lists
+// devices, and says that it needs cgo.
+package efa
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/sysfs"
+)
+
+func init() { hal.Register(driver{}) }
+
+type driver struct{}
+
+func (driver) Info() hal.DriverInfo {
+	return hal.DriverInfo{Name: "efa", Priority: 50, Options: []hal.Option{
+		{Name: "receive_buffers", Help: "how many buffers of 9 KiB each Worker receives into"},
+		{Name: "peer_timeout", Help: "a peer has a third of this to answer its first packet"},
+	}}
+}
+
+type options struct {
+	receiveBuffers int
+	firstAnswer    time.Duration
+}
+
+func parseOptions(given hal.Options) (options, error) {
+	buffers, err := given.Int("receive_buffers", 8, 16384, 256)
+	timeout, timeoutErr := given.Duration("peer_timeout", 30*time.Second)
+	return options{buffers, timeout / 3}, errors.Join(err, timeoutErr)
+}
+
+// adapter is a device as sysfs shows it. It has one port, with one GID.
+type adapter struct {
+	info hal.DeviceInfo
+	gid  [16]byte
+}
+
+// adapters returns those near this process first.
+func adapters() []adapter {
+	var near, far []adapter
+	for _, d := range sysfs.RDMADevices("/sys") {
+		a := adapter{info: d.Info()}
+		if a.info.Wire = "efa"; len(d.Ports) == 0 || len(d.Ports[0].GIDs) == 0 {
+			a.info.Unusable, a.info.Advice = "it has no address", "see what dmesg says of the efa driver"
+		} else {
+			a.gid = d.Ports[0].GIDs[0].Address.As16()
+		}
+		if d.EFA && d.Near {
+			near = append(near, a)
+		} else if d.EFA {
+			far = append(far, a)
+		}
+	}
+	return append(near, far...)
+}
+
+var errNone = errors.New("this host has no EFA device; on EC2, attach an interface of the type EFA to an instance that supports it, and load the efa module")
+
+func (driver) Probe(given hal.Options) (infos []hal.DeviceInfo, err error) {
+	if _, err := parseOptions(given); err != nil {
+		return nil, err
+	}
+	for _, a := range adapters() {
+		if a.info.Unusable == "" {
+			a.try()
+		}
+		infos = append(infos, a.info)
+	}
+	if len(infos) == 0 {
+		return nil, errNone
+	}
+	return infos, nil
+}
+
+func (driver) Open(name string, given hal.Options) (hal.Device, error) {
+	o, err := parseOptions(given)
+	if err != nil {
+		return nil, err
+	}
+	all := adapters()
+	i := slices.IndexFunc(all, func(a adapter) bool { return a.info.Name == name && a.info.Unusable == "" })
+	if i < 0 {
+		return nil, fmt.Errorf("%w: there is no EFA device %q with an address", hal.ErrUnusable, name)
+	}
+	d, err := all[i].open(o)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %s: %w", hal.ErrUnusable, name, err)
+	}
+	return d, nil
+}
