@@ -110,7 +110,7 @@ func queryDevice(c *command) error {
 		_, Ports                                                        uint8
 		_                                                               uint32
 	}{
-		Region: maxRegion, PageSizes: 0xfffff000, Vendor: vendorID, Part: deviceID, Version: deviceID, QPs: maxQPs, Requests: maxSendDepth,
+		Region: maxRegion, PageSizes: 0xfffff000, Vendor: vendorID, Part: c.part(), Version: c.part(), QPs: maxQPs, Requests: maxSendDepth,
 		Segments: sendSegments, RDMASegments: min(rdma, 1), CQs: maxCQs, Completions: maxCompletions, Regions: maxRegions, Domains: maxDomains,
 		Handles: maxHandles, PKeys: 1, Ports: 1,
 	}), c.out(driverOut, [3]uint32{0, maxSendDepth, maxRecvDepth}, [2]uint16{sendSegments, recvSegments}, rdma, caps))

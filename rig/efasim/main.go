@@ -111,7 +111,7 @@ func run() (int, error) {
 	if os.Getenv(stageVariable) == "" {
 		return enterNamespaces(self)
 	}
-	if err := errors.Join(os.Unsetenv(stageVariable), os.Setenv("EFASIM", self), plantTree(o.devices)); err != nil {
+	if err := errors.Join(os.Unsetenv(stageVariable), os.Setenv("EFASIM", self), plantTree(o)); err != nil {
 		return 0, err
 	}
 	m, err := newModel(o)

@@ -13,8 +13,10 @@ import (
 const (
 	deviceFolder = "/dev/infiniband"
 	vendorID     = 0x1d0f
-	deviceID     = 0xefa1
 )
+
+// part is the PCI device id. libfabric knows that the first has two rings to a completion queue.
+func (o *options) part() uint32 { return 0xefa0 + uint32(o.generation/withWrite) }
 
 func nameOf(device int) string { return fmt.Sprint("efa_", device) }
 
@@ -24,7 +26,7 @@ func gidOf(device int) [16]byte {
 }
 
 // plantTree shows the devices in /sys and /dev, to this mount namespace alone, in place of any real ones.
-func plantTree(devices int) error {
+func plantTree(o options) error {
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
 		return os.NewSyscallError("mount", err)
 	}
@@ -32,19 +34,22 @@ func plantTree(devices int) error {
 		return err
 	}
 	files := map[string]string{"/sys/class/infiniband_verbs/abi_version": "6"}
-	for i := range devices {
-		gid := gidOf(i)
+	for i := range o.devices {
+		// libfabric takes the PCI address and the driver's name from where the links lead.
+		gid, folder, pci := gidOf(i), "/sys/class/infiniband/"+nameOf(i), fmt.Sprintf("/sys/class/.pci/0000:%02x:00.0", 16+i)
+		if err := errors.Join(os.MkdirAll(folder, 0o755), os.MkdirAll(pci+"/../efa", 0o755), os.Symlink(pci, folder+"/device"), os.Symlink("../efa", pci+"/driver")); err != nil {
+			return err
+		}
 		for path, content := range map[string]string{
 			"V/ibdev": nameOf(i), "V/abi_version": "1", "V/dev": "1:3", // the numbers of /dev/null
 			"D/node_type": "7: unspecified", "D/node_guid": "0000:0000:0000:0000",
-			"D/device/modalias": fmt.Sprintf("pci:v%08Xd%08Xsv%08[1]Xsd%08[2]Xbc02sc00i00", vendorID, deviceID),
-			"D/device/vendor":   fmt.Sprintf("%#x", vendorID), "D/device/device": fmt.Sprintf("%#x", deviceID),
+			"D/device/modalias": fmt.Sprintf("pci:v%08Xd%08Xsv%08[1]Xsd%08[2]Xbc02sc00i00", vendorID, o.part()),
+			"D/device/vendor":   fmt.Sprintf("%#x", vendorID), "D/device/device": fmt.Sprintf("%#x", o.part()),
 			"D/ports/1/state": "4: ACTIVE", "D/ports/1/phys_state": "5: LinkUp", "D/ports/1/link_layer": "Unknown",
 			"D/ports/1/rate": "100 Gb/sec (4X EDR)", "D/ports/1/pkeys/0": "0xffff",
 			"D/ports/1/gids/0": fmt.Sprintf("%x:%x:%x:%x:%x:%x:%x:%x", gid[0:2], gid[2:4], gid[4:6], gid[6:8], gid[8:10], gid[10:12], gid[12:14], gid[14:]),
 		} {
-			folder := map[byte]string{'V': fmt.Sprint("infiniband_verbs/uverbs", i), 'D': "infiniband/" + nameOf(i)}[path[0]]
-			files["/sys/class/"+folder+path[1:]] = content
+			files[map[byte]string{'V': fmt.Sprint("/sys/class/infiniband_verbs/uverbs", i), 'D': folder}[path[0]]+path[1:]] = content
 		}
 		files[fmt.Sprint(deviceFolder, "/uverbs", i)] = ""
 	}
