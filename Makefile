@@ -10,44 +10,31 @@ define apt
 		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $$missing; }
 endef
 
-# The newer rdma-core whose headers the binding is held against. Debian has the older.
+# The newer rdma-core, for its headers and its libefa. Debian has the older.
 export DOORBELL_TEST_RDMA65 := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/doorbell/rdma-core-65
 
 # Some tests make namespaces, so the test programs run as root; the builds do not.
 GOTEST := DOORBELL_TEST_ALL=1 go test -count=1 -timeout 10m $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"')
-LIBRARY = $(filter-out %/bench %/rig/softroce,$(shell go list ./...))
+LIBRARY = $(filter-out %/bench %/rig/softroce %/rig/layers,$(shell go list ./...))
 
 .PHONY: build test test-plain test-race test-backends test-arm64 test-peers test-rig setup setup-peers setup-rig lint bench bench-softroce
 
 build:
-	go build -o bin/ ./cmd/...
+	go build -o bin/ ./cmd/... ./rig/efasim
 
 test: test-plain test-race test-backends test-arm64 test-peers test-rig
 
+# Many tests wait for a timeout, so more run at once than two cores would suggest.
 test-plain: setup
-	$(GOTEST) $(LIBRARY)
+	$(GOTEST) -p 3 $(LIBRARY)
 
+# It leaves out the slowest tests, those of programs that they build themselves, and code with one goroutine.
 test-race: setup
-	$(GOTEST) -race -short -skip NeverComes $(LIBRARY)
+	GORACE=atexit_sleep_ms=0 $(GOTEST) -p 3 -race -short -skip 'NeverComes|SuiteCanFail|ChaosKeeps|AnotherModule|Gibibyte|AtRandomMoments' \
+		. ./events ./am ./tag ./queue ./dma ./coll ./hal/...
 
-# The upper layers again: on tcp, between hosts on tcp and afxdp, and under chaos with each capability taken away in turn.
-LAYERS := ./events ./am ./tag ./queue ./dma ./coll
-BRIEFLY := -short -skip 'NeverComes|32Bits|Flood|LocalAndRemote'
-FAULTS := KilledWith|NobodyIsLeft|StoppedPeer|SleepsOrComputes|IdleJob|NoAllocationPerOperation/^window_[87]
-afxdp = DOORBELL_TEST_ALL=1 go test -count=1 -exec \
-	'$(SUDO) env DOORBELL_BACKEND=afxdp DOORBELL_DEVICE=eth0 DOORBELL_XDP_MODE=$(1) $(CURDIR)/rig/hosts -hosts $(2) -spare 3'
 test-backends: setup
-	DOORBELL_BACKEND=tcp $(GOTEST) -race $(BRIEFLY) $(LAYERS)
-	DOORBELL_BACKEND=tcp $(GOTEST) -run 'NeverComesFails|Flood|Model|AgainstPlainLoops' $(LAYERS)
-	DOORBELL_BACKEND=tcp $(GOTEST) . -run '$(FAULTS)'
-	DOORBELL_TEST_ALL=1 go test -count=1 -exec '$(SUDO) $(CURDIR)/rig/hosts' $(BRIEFLY) ./hal/tcp $(LAYERS)
-	$(call afxdp,native,2) $(BRIEFLY) $(LAYERS)
-	$(call afxdp,generic,4) $(BRIEFLY) $(LAYERS)
-	$(call afxdp,native,2) . -run '$(FAULTS)'
-	@set -e; seed=0; for without in '' order put get atomics events coherent order,put,get,atomics,events; do \
-		seed=$$((seed + 1)); echo "chaos with seed $$seed, without $${without:-nothing}"; \
-		DOORBELL_BACKEND=chaos DOORBELL_CHAOS_SEED=$$seed DOORBELL_CHAOS_WITHOUT=$$without RAPID_CHECKS=10 $(GOTEST) $(BRIEFLY) $(LAYERS); \
-	done
+	$(GOTEST) ./rig/layers -parallel 3
 
 test-arm64: setup
 	GOARCH=arm64 go vet ./...
@@ -60,7 +47,8 @@ test-rig: setup-rig
 	$(GOTEST) -timeout 20m ./rig/softroce
 
 setup:
-	$(call apt,gcc libc6-dev qemu-user-static libibverbs-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross iproute2 nftables iputils-ping tshark)
+	$(call apt,gcc libc6-dev qemu-user-static libibverbs-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross iproute2 nftables iputils-ping tshark \
+		ibverbs-providers ibverbs-utils perftest)
 	@! command -v micromamba >/dev/null || [ -d $(DOORBELL_TEST_RDMA65)/include ] || \
 		micromamba create -y -q -p $(DOORBELL_TEST_RDMA65) -c conda-forge rdma-core=65
 

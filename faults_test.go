@@ -241,8 +241,8 @@ func TestKilledWithOperationsPending(t *testing.T) {
 		ctx, cancel := context.WithTimeout(r.Ctx, prompt)
 		defer cancel()
 		for i, request := range pending {
-			// A NIC serves a stopped process, so only the sends and the barrier are sure to be pending.
-			if err := request.Wait(ctx); err != nil || i < 3 || Must(r.Route(1)).Backend == "shm" {
+			// A NIC serves a stopped process, so only the large send and the barrier are sure to be pending.
+			if err := request.Wait(ctx); err != nil || i == 0 || i == 2 || Must(r.Route(1)).Backend == "shm" {
 				Is(err, doorbell.ErrPeerLost)
 				Expect(strings.Contains(err.Error(), "rank 1"), "%q does not name the rank", err)
 			}

@@ -141,33 +141,35 @@ func (p *Port) dropPackets(c *conn) {
 // unpacker is the receiving half of a connection's stream.
 type unpacker struct {
 	expected uint32
-	early    map[uint32][]byte // packets that overtook it
-	partial  []byte            // the start of a record that spans packets
+	early    *[earlyWindow]*[]byte // copies of the packets that overtook it, by number; made for the first
+	partial  []byte                // the start of a record that spans packets
 }
+
+const earlyWindow = 2 * packetWindow
 
 // unpack takes a packet, and has each frame that it completes received.
 func (p *Port) unpack(c *conn, number uint32, packet []byte) error {
 	if number != c.expected {
-		if _, twice := c.early[number]; twice || number-c.expected >= 2*packetWindow {
+		if c.early == nil {
+			c.early = new([earlyWindow]*[]byte)
+		}
+		if number-c.expected >= earlyWindow || c.early[number%earlyWindow] != nil {
 			return fmt.Errorf("%w: packet %d came where %d was due", hal.ErrProtocol, number, c.expected)
 		}
-		if c.early == nil {
-			c.early = make(map[uint32][]byte)
+		kept := p.early.Get()
+		if kept == nil {
+			kept = new(make([]byte, 0, c.packetSize))
 		}
-		c.early[number] = slices.Clone(packet)
+		*kept, c.early[number%earlyWindow] = append((*kept)[:0], packet...), kept
 		return nil
 	}
-	for more := true; more; {
-		if err := p.unpackNext(c, packet); err != nil {
-			return err
-		}
-		if c.expected++; len(c.early) == 0 {
-			break
-		}
-		packet, more = c.early[c.expected]
-		delete(c.early, c.expected)
+	err := p.unpackNext(c, packet)
+	for c.expected++; err == nil && c.early != nil && c.early[c.expected%earlyWindow] != nil; c.expected++ {
+		kept := c.early[c.expected%earlyWindow]
+		err, c.early[c.expected%earlyWindow] = p.unpackNext(c, *kept), nil
+		p.early.Put(kept)
 	}
-	return nil
+	return err
 }
 
 func (p *Port) unpackNext(c *conn, stream []byte) error {

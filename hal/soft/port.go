@@ -40,7 +40,8 @@ type Port struct {
 	device    *device
 	pool      pool
 	transfers fifo.Free[transfer]
-	arena     []byte // the messages that have been set aside
+	early     fifo.Free[[]byte] // for packets that come out of order
+	arena     []byte            // the messages that have been set aside
 
 	batch   [64]hal.Completion
 	direct  [1]hal.Descriptor

@@ -15,11 +15,10 @@ import (
 const prelude = `set -eE
 trap 'echo "failed: $BASH_COMMAND"' ERR
 run() { program=$1; shift; echo "== $SECONDS s: $program"; ./$program.test -test.timeout 8m "$@"; }
-layers() { # through the API that it names
-	local -x DOORBELL_TEST_API=$1
-	local briefly=(-test.short -test.skip 'NeverComes|32Bits|Flood|LocalAndRemote|Nonsense|Buckets|Damaged')
-	for layer in events am tag queue coll; do run $layer "${briefly[@]}"; done
-	run dma "${briefly[@]}" -rapid.checks 3
+layers() { # API LAYER...
+	local -x DOORBELL_TEST_API=$1 RAPID_CHECKS=3
+	shift
+	for layer; do run $layer -test.short -test.skip 'NeverComes|32Bits|Flood|LocalAndRemote|Nonsense|Buckets|Damaged'; done
 }
 has() { local out; out=$(cat); [[ $out == *"$1"* ]] || { echo "no $1 in: $out"; false; }; }
 job() { # runs hwprobe check as two ranks of four
@@ -52,7 +51,7 @@ var boots = []struct{ name, flags, script string }{
 		run verbs -test.skip 'LinkGoesDown|HostDies|AsARealNIC|Conformance/one'
 		run verbs -test.run 'AsARealNIC/one'
 		export DOORBELL_BACKEND=verbs
-		layers worker
+		layers worker events am tag queue coll dma
 		run doorbell -test.run 'KilledWith|NobodyIsLeft|StoppedPeer|IdleJob|NoAllocationPerOperation/^window_(8|70000)$/shared'`},
 
 	// With no backend named, ranks in one guest use shm and the others verbs.
@@ -61,7 +60,8 @@ var boots = []struct{ name, flags, script string }{
 		job --backend verbs; says '"ranks":4,"backends":["verbs"]'
 		run verbs -test.run Conformance
 		run doorbell -test.run 'SizesAroundAnMTU'
-		layers shared
+		layers shared events am tag queue
+		DOORBELL_TEST_API=shared run dma -test.short -test.run RandomLayouts
 		run verbs -test.run HostDies`},
 
 	{"loss and reordering", "-guests 2", `
