@@ -48,12 +48,12 @@ func (p *port) Connect(ctx context.Context, id hal.Conn, h hal.Handshake) error 
 		QP: c.number, PSN: rand.Uint32N(1 << 24), GID: d.address.As16(), MTU: uint16(e.mtu), ReadsIn: roce.ReadsIn, NeedsGRH: true, AcksUnasked: true,
 	}
 	var path roce.Path
-	err = rcwire.Meet(ctx, h, mine, func(peer rcwire.Address) (_ uint16, err error) {
-		to, mtu := netip.AddrFrom16(peer.GID).Unmap(), 0
+	err = rcwire.Meet(ctx, h, mine, func(peer rcwire.Address) (mtu uint16, err error) {
+		to := netip.AddrFrom16(peer.GID).Unmap()
 		if path, mtu, err = d.route(ctx, to); err != nil {
 			err = fmt.Errorf("%s, from %v to %v: %w", d.info.Name, d.address, to, err)
 		}
-		return uint16(mtu), err
+		return mtu, err
 	}, func(peer rcwire.Address) error {
 		e.mu.Lock()
 		defer e.mu.Unlock()

@@ -19,7 +19,7 @@ import (
 const neighbourTime = 8 * time.Second
 
 // route asks the kernel for the way to an address, and the largest payload that fits it.
-func (d *device) route(ctx context.Context, to netip.Addr) (path roce.Path, mtu int, err error) {
+func (d *device) route(ctx context.Context, to netip.Addr) (path roce.Path, mtu uint16, err error) {
 	link, err := netlink.LinkByIndex(d.link.Index) // its MTU may have changed
 	if err != nil {
 		return path, 0, err
@@ -48,7 +48,7 @@ func (d *device) route(ctx context.Context, to netip.Addr) (path roce.Path, mtu 
 		}
 		size = min(size, cmp.Or(routes[0].MTU, size))
 	}
-	if mtu = roce.MTU(size, d.address); mtu == 0 {
+	if mtu = uint16(roce.MTU(size, d.address)); mtu == 0 {
 		err = fmt.Errorf("%w: the route's MTU of %d is too small", hal.ErrUnusable, size)
 	}
 	return path, mtu, err

@@ -249,8 +249,9 @@ func (q *QP) respond(p *Packet) bool {
 	a := r.replies.At(0)
 	*p = Packet{Opcode: a.opcode, Syndrome: a.says, PSN: a.psn, MSN: a.msn, Operand: a.addr}
 	if a.opcode < Ack {
-		n, ok := min(a.left, uint32(q.MTU)), false
-		switch p.Payload, ok = q.memory.find(hal.OpGet, a.rkey, a.addr, n); {
+		n := min(a.left, uint32(q.MTU))
+		data, ok := q.memory.find(hal.OpGet, a.rkey, a.addr, n)
+		switch p.Payload = data; {
 		case !ok: // it has been withdrawn since
 			p.Opcode, p.Syndrome = Ack, nakAccess
 		case n < a.left:

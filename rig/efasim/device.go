@@ -78,7 +78,7 @@ func (m *model) subQueues() int { return 2 - m.generation/withWrite }
 
 func getContext(c *command) (err error) {
 	var fd uint32
-	if c.async, fd, err = c.newPipe(c.context.close); err != nil {
+	if c.async, fd, err = c.newPipe(c.close); err != nil {
 		return err
 	}
 	const takesDriverData, vectors, leastDepth = 3, 2, 16
