@@ -74,7 +74,10 @@ func (c *Context) NewQueues(completions int, wake func()) (_ *Queues, err error)
 			return true
 		})
 	}
-	return q, err
+	if err != nil {
+		return nil, err
+	}
+	return q, nil
 }
 
 // Share creates a receive queue of that depth, for all the queue pairs from NewQP.
