@@ -120,8 +120,8 @@ const (
 	RemoteDone
 
 	// Broken says that Conn has failed with Err. It comes once, after the
-	// connection's last message and event. Its descriptors fail from then on,
-	// and other connections go on. The caller still calls Disconnect.
+	// connection's last message, and the event of each put that had completed
+	// remotely. Its descriptors fail from then on, and other connections go on. The caller still calls Disconnect.
 	Broken
 
 	// Progress says only that the port has worked for its peers, and may have more to report.

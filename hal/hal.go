@@ -54,7 +54,8 @@ type Port interface {
 	// Disconnect ends a connection, broken or not, and the loan of its messages.
 	// When it returns, the device touches no memory of that connection's
 	// descriptors, and all their completions are waiting for Poll. The peer sees
-	// the connection break, after every send that had completed remotely.
+	// the connection break, after every send that had completed remotely. Until
+	// it does, its one-sided operations may still land: only Deregister stops them for sure.
 	Disconnect(conn Conn)
 
 	// Post starts descriptors in order, without blocking, and returns how many it
@@ -83,7 +84,8 @@ type Port interface {
 	// completions come within CancelTimeout even if the peer is stopped, with
 	// ErrCanceled unless they had finished. They may have had their effect,
 	// or part of it. The connection stays usable, unless the device
-	// still holds the memory by then and can be stopped no other way. An OpServe that
+	// still holds the memory by then and can be stopped no other way. If that way would end
+	// other connections too, the port may wait ten times as long. An OpServe that
 	// is posted after their completions runs after whatever effect they have.
 	Cancel(conn Conn, cookie uint64)
 

@@ -13,7 +13,6 @@ import (
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/fifo"
 	"github.com/doorbell/doorbell/internal/ibv"
-	"github.com/doorbell/doorbell/internal/spin"
 )
 
 // A peer that had no receive is left alone for a time that doubles between these.
@@ -30,14 +29,15 @@ type conn struct {
 	id     uint64
 	peer   address
 	to     ibv.Peer
-	flying int // requests with the device
-	moving int // the reads and writes among them
+	flying int       // requests with the device
+	moving int       // the reads and writes among them
+	moved  time.Time // when those last made progress
 
 	parked   []hal.Descriptor // that found no receive, and wait for resume
 	pause    time.Duration
 	resume   time.Time
 	answered bool
-	deadline time.Time // for its first answer
+	deadline time.Time // for its first answer or, once it has ended, for telling the peer
 	timed    fifo.Elem[*conn]
 
 	err      error
@@ -90,11 +90,15 @@ func (p *port) fail(c *conn, reason error) {
 // park keeps a request that the peer was not ready for. Those that were with it share one pause.
 func (p *port) park(c *conn, d *hal.Descriptor) {
 	if len(c.parked) == 0 {
-		c.pause = min(max(2*c.pause, firstPause), lastPause)
-		c.resume = time.Now().Add(c.pause/2 + rand.N(c.pause/2)) // so that many senders do not return together
+		c.backOff()
 	}
 	c.parked = append(c.parked, *d)
 	p.watch(c)
+}
+
+func (c *conn) backOff() {
+	c.pause = min(max(2*c.pause, firstPause), lastPause)
+	c.resume = time.Now().Add(c.pause/2 + rand.N(c.pause/2)) // so that many senders do not return together
 }
 
 func (p *port) watch(c *conn) {
@@ -110,11 +114,13 @@ func (p *port) runTimers() (wait time.Duration) {
 		c := place.Value
 		switch place = place.Next(); {
 		case c.ended:
-			p.hangUp(c)
+			wait = min(wait, p.hangUp(c, now))
 		case c.err != nil, c.answered && len(c.parked) == 0:
 			c.timed.Remove()
 		case !c.answered && now.After(c.deadline):
-			p.fail(c, fmt.Errorf("no answer for %v: %s", p.device.firstAnswer, securityGroup))
+			if wait = 0; p.reap() == 0 { // or the answer may lie unread
+				p.fail(c, fmt.Errorf("no answer for %v: %s", p.device.firstAnswer, securityGroup))
+			}
 		case !c.answered:
 			wait = min(wait, c.deadline.Sub(now))
 		case now.Before(c.resume):
@@ -151,80 +157,4 @@ func (p *port) Cancel(name hal.Conn, cookie uint64) {
 			return
 		}
 	}
-}
-
-func (p *port) Disconnect(name hal.Conn) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if c := p.conns[name]; c != nil {
-		p.disconnect(c)
-	}
-}
-
-func (p *port) disconnect(c *conn) {
-	if c.ended {
-		return // it broke and was disconnected while Connect still ran
-	}
-	delete(p.conns, c.name)
-	c.ended, c.parked = true, nil
-	if !p.drain(func() int { return c.moving }) {
-		p.replaceMoves()
-	}
-	p.cq.Forget(c.name)
-	p.watch(c)
-	p.runTimers()
-	p.bell.Ring() // for what has been reaped, and to see the end through
-}
-
-// drain reaps until count is 0, or has not fallen for a time. That is longer if giving up would end other connections.
-func (p *port) drain(count func() int) bool {
-	for last, since := count(), time.Now(); last > 0; spin.Yield() {
-		patience, waited := hal.CancelTimeout, time.Since(since)
-		if p.reap(); p.moves.busy() > count() {
-			patience *= 10
-		}
-		if count() < last {
-			last, since = count(), time.Now()
-		} else if waited > patience {
-			return false
-		}
-	}
-	return true
-}
-
-// replaceMoves takes back the memory of all reads and writes. It is not known whether those
-// that are left have run, so their connections end.
-func (p *port) replaceMoves() {
-	if p.moves.qp.Halt() == nil {
-		p.drain(p.moves.busy)
-	}
-	for i := range p.moves.slots {
-		if p.moves.slots[i].conn != nil {
-			p.finish(&p.moves, i, ibv.Flushed, codeFlushed)
-		}
-	}
-	n := len(p.moves.slots)
-	_ = p.moves.close() // it fails only if the device has gone
-	if err := p.moves.open(p, movesBit, n, 0); err != nil {
-		p.device.die(err)
-	}
-}
-
-// hangUp tells the peer of the end, after all that was sent, since its sends would go on succeeding.
-func (p *port) hangUp(c *conn) {
-	switch {
-	case c.flying > 0:
-		c.timed.Remove() // its last completion brings it back
-	case c.gone:
-		p.forget(c)
-	case p.start(c, &hal.Descriptor{Op: opHangUp}):
-		c.gone = true
-		c.timed.Remove()
-	}
-}
-
-func (p *port) forget(c *conn) {
-	c.timed.Remove()
-	delete(p.byID, c.id)
-	p.device.leave(c.peer.GID)
 }

@@ -122,6 +122,7 @@ func watchDoorbells(t *testing.T) (rings func() uint64) {
 	}
 }
 
+// On a device that limits its batches, which the model does not, libefa rings once for each run of that length.
 func TestABatchIsOneCallAndOneDoorbell(t *testing.T) {
 	if os.Getenv("EFASIM") == "" {
 		Root(t) // for the watchpoints

@@ -105,7 +105,7 @@ func TestAReceiverThatIsNotReadyIsLeftAlone(t *testing.T) {
 
 // The device would keep trying for an hour, and then write to the buffer.
 func TestMemoryComesBackFromAPeerThatIsCutOff(t *testing.T) {
-	if !testproc.OnModel(t, "-devices 2 -timeout 1h", "65 -devices 2 -timeout 1h") {
+	if !testproc.OnModel(t, "-devices 2 -timeout 1h", "-devices 2 -timeout 1h -late-flush", "65 -devices 2 -timeout 1h -late-flush") {
 		return
 	}
 	a, far, near := openWire(t, 0, nil), openWire(t, 1, nil), openWire(t, 0, nil)
@@ -141,7 +141,9 @@ func TestErrorsSayWhatHappened(t *testing.T) {
 		a.post(hal.Descriptor{Conn: hal.Conn(conn), Flags: hal.SignalRemote})
 		OK(a.await(1)[0].Err)
 	}
+	testproc.Order(t, "cut") // so that its hang-up is lost
 	OK(ended.Close())
+	testproc.Order(t, "heal")
 	testproc.Order(t, "cut", "efa_1")
 	for conn, want := range []string{"has stopped answering; check that its instance runs", "process has ended or closed its Worker (vendor code 9)"} {
 		a.post(hal.Descriptor{Conn: hal.Conn(conn), Flags: hal.SignalRemote})

@@ -6,7 +6,6 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"math/rand/v2"
 	"sync"
 	"time"
@@ -69,37 +68,46 @@ func (d *device) NewPort(bell hal.Bell) (hal.Port, error) {
 
 func (p *port) setUp() (err error) {
 	d := p.device
-	if p.queues != nil || d.alive.Err() != nil {
+	if d.alive.Err() != nil {
 		return context.Cause(d.alive)
+	} else if p.queues != nil {
+		return p.openMoves()
 	}
 	defer func() {
-		if errors.Is(err, unix.ENOMEM) && p.queues != nil && p.outbox.Bytes == nil {
-			err = fmt.Errorf("%w; all processes share the device's queue pairs, usually 256, and a Worker takes up to two", err)
-		}
 		if err != nil {
 			err = errors.Join(err, p.tearDown())
 		}
 	}()
 	n, receives := min(depth, d.attr.MaxSends), min(d.receiveBuffers, d.attr.MaxReceives)
-	if p.queues, err = d.context.NewQueues(2*n+receives, p.bell.Ring); errors.Is(err, unix.EOPNOTSUPP) {
+	if p.queues, err = d.context.NewQueues(p.entries(), p.bell.Ring); errors.Is(err, unix.EOPNOTSUPP) {
 		p.polled = true
-		p.queues, err = d.context.NewQueues(2*n+receives, nil)
+		p.queues, err = d.context.NewQueues(p.entries(), nil)
 	}
 	if err != nil {
 		return err
 	}
 	p.qkey = rand.Uint32() >> 1 // the top bit is for privileged users
-	if err = p.sends.open(p, sendsBit, n, receives); err == nil && d.remote != 0 {
-		err = p.moves.open(p, movesBit, n, 0)
+	if err = p.sends.open(p, sendsBit, n, receives); err == nil {
+		err = p.openMoves()
 	}
 	if err != nil {
 		return err
 	}
 	if p.outbox, err = d.context.NewArena(n*d.packet, 0); err != nil {
-		return fmt.Errorf("%v", err) // it names its own limit
+		return err
 	}
 	p.bell.Ring() // the owner may have armed when there was nothing to arm
 	return p.queues.Stock(receives, d.packet)
+}
+
+// entries is the size of the completion queue.
+func (p *port) entries() int { return 2*depth + p.device.receiveBuffers }
+
+func (p *port) openMoves() error {
+	if p.moves.qp != nil || p.device.remote == 0 {
+		return nil
+	}
+	return p.moves.open(p, movesBit, len(p.sends.slots), 0)
 }
 
 func (p *port) tearDown() error {
@@ -134,14 +142,8 @@ func (p *port) reap() (n int) {
 			p.failAll(err)
 		}
 		failing := len(p.failing)
-		for i := range completions {
-			if wc := &completions[i]; wc.ID()&(sendsBit|movesBit) != 0 {
-				p.completed(wc)
-			} else if !p.received(wc) {
-				p.queues.Return(wc.ID())
-			}
-		}
-		n, more = n+len(completions), len(p.failing) > failing || len(p.failing) > 0 && len(completions) == ibv.Batch && n < 4*depth+p.device.receiveBuffers
+		p.take(completions)
+		n, more = n+len(completions), len(p.failing) > failing || len(p.failing) > 0 && len(completions) == ibv.Batch && n < 2*p.entries()
 	}
 	for _, c := range p.failing {
 		if p.conns[c.name] == c {
@@ -151,6 +153,16 @@ func (p *port) reap() (n int) {
 	}
 	p.failing = p.failing[:0]
 	return n
+}
+
+func (p *port) take(completions []ibv.Completion) {
+	for i := range completions {
+		if wc := &completions[i]; wc.ID()&(sendsBit|movesBit) != 0 {
+			p.completed(wc)
+		} else if !p.received(wc) {
+			p.queues.Return(wc.ID())
+		}
+	}
 }
 
 // received reports whether it has lent the buffer.
@@ -166,10 +178,13 @@ func (p *port) received(wc *ibv.Completion) (lent bool) {
 	packet := p.queues.Buffer(wc.ID())[:n]
 	header := binary.LittleEndian.Uint64(packet)
 	c := p.byID[header&^kindMask]
-	if c == nil || c.ended || c.reported {
+	if c == nil {
 		return false
 	}
-	switch header & kindMask {
+	if c.gone = c.gone || header&kindMask == kindHangUp; c.ended || c.reported {
+		return false
+	}
+	switch c.answered = true; header & kindMask {
 	case kindMessage:
 		p.cq.Push(hal.Completion{Kind: hal.Message, Conn: c.name, Imm: imm, Data: packet[headerSize:]})
 		p.queues.Lend(wc.ID())
@@ -177,7 +192,6 @@ func (p *port) received(wc *ibv.Completion) (lent bool) {
 	case kindEvent:
 		p.cq.Raise(imm)
 	default:
-		c.gone = true
 		p.fail(c, errors.New(explain(codeUnknownPeer)))
 	}
 	return false
@@ -206,17 +220,4 @@ func (p *port) Arm() bool {
 		p.timer.Reset(wait)
 	}
 	return p.cq.Len()+len(p.failing) == 0 && p.queues.Stocked()
-}
-
-func (p *port) Close() error {
-	p.stop()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.timer.Stop()
-	err := p.tearDown()
-	for _, c := range p.byID {
-		p.forget(c)
-	}
-	p.conns, p.cq = nil, hal.CQ{}
-	return err
 }

@@ -5,8 +5,11 @@ package efa
 import (
 	"cmp"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/ibv"
@@ -35,7 +38,9 @@ type slot struct {
 }
 
 func (l *lane) open(p *port, bit uint64, depth, receives int) (err error) {
-	if l.qp, err = p.queues.NewSRD(p.device.attr, depth, receives, p.qkey); err == nil {
+	if l.qp, err = p.queues.NewSRD(p.device.attr, depth, receives, p.qkey); errors.Is(err, unix.ENOMEM) {
+		return fmt.Errorf("%w; all processes share the device's queue pairs, usually 256, and a Worker takes up to two", err)
+	} else if err == nil {
 		l.bit, l.slots = bit, make([]slot, depth)
 		for i := range depth {
 			l.free = append(l.free, i)
@@ -45,6 +50,12 @@ func (l *lane) open(p *port, bit uint64, depth, receives int) (err error) {
 }
 
 func (l *lane) busy() int { return len(l.slots) - len(l.free) }
+
+// admits reports whether a connection that has that many slots may take another. Stalled
+// peers keep theirs, so each leaves as many as it has, and the last quarter go one to a connection.
+func (l *lane) admits(has int) bool {
+	return has < len(l.free)-len(l.slots)/4 || has == 0 && len(l.free) > 0
+}
 
 func (l *lane) close() (err error) {
 	if l.qp != nil {
@@ -78,7 +89,7 @@ func (p *port) Post(batch []hal.Descriptor) (n int) {
 
 // start adds a request to the next post, or reports false if there is no room.
 func (p *port) start(c *conn, d *hal.Descriptor) bool {
-	l, kind := &p.sends, uint64(kindMessage)
+	l, has, kind := &p.sends, c.flying-c.moving, uint64(kindMessage)
 	switch {
 	case d.Op == opHangUp:
 		kind = kindHangUp
@@ -86,9 +97,9 @@ func (p *port) start(c *conn, d *hal.Descriptor) bool {
 	case len(d.Data) == 0:
 		kind = kindEvent
 	default:
-		l = &p.moves
+		l, has = &p.moves, c.moving
 	}
-	if len(l.free) == 0 {
+	if !l.admits(has) {
 		return false
 	}
 	i := l.free[len(l.free)-1]
@@ -102,13 +113,16 @@ func (p *port) start(c *conn, d *hal.Descriptor) bool {
 	} else {
 		key := d.Remote.Handle.(*rcwire.Key)
 		r.Opcode, r.Local, r.LKey, r.Remote, r.RKey = ibv.Write, d.Data, ibv.LocalKey(d.Region), key.Addr+d.Offset, key.RKey
-		if c.moving++; d.Op == hal.OpGet {
+		if c.moving++; c.moving == 1 {
+			c.moved = time.Now()
+		}
+		if d.Op == hal.OpGet {
 			r.Opcode = ibv.Read
 		} else if d.Flags&hal.RaiseEvent != 0 {
 			r.Opcode = ibv.WriteImm
 		}
 	}
-	if !c.answered && c.deadline.IsZero() {
+	if c.deadline.IsZero() && !c.answered {
 		c.deadline = time.Now().Add(p.device.firstAnswer)
 		p.watch(c)
 	}
@@ -145,9 +159,9 @@ func (p *port) finish(l *lane, i int, status ibv.Status, code uint32) {
 	c, t := s.conn, s.Ticket()
 	l.slots[i], l.free = slot{}, append(l.free, i)
 	if c.flying--; l == &p.moves {
-		c.moving--
+		c.moving, c.moved = c.moving-1, time.Now()
 	}
-	c.gone = c.gone || code == codeNoQueuePair
+	c.gone = c.gone || code == codeNoQueuePair || s.Op == opHangUp && status == ibv.Success
 	switch {
 	case c.ended:
 		p.watch(c)

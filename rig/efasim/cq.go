@@ -110,7 +110,7 @@ func (q *completionQueue) destroy() {
 // push writes the word with the phase last.
 func (q *completionQueue) push(ring int, c completion) {
 	n := q.written[ring]
-	if q.written[ring]++; q.channel != nil && q.depth < 1<<15 && q.untaken() > 2*q.depth {
+	if q.written[ring]++; q.channel != nil && q.depth < 1<<15 && q.untaken() > len(q.rings.bytes)/q.entry {
 		fatal("a completion queue of %d entries has overflowed", q.depth)
 	}
 	e := q.rings.bytes[(ring*q.depth+n%q.depth)*q.entry:][:q.entry]

@@ -46,12 +46,12 @@ const (
 var generations = []string{"send", "read", "write"}
 
 type options struct {
-	devices, generation           int
-	seed                          uint64
-	reorder, cut, events, lenient bool
-	rnr                           float64
-	timeout                       time.Duration
-	log                           string
+	devices, generation                      int
+	seed                                     uint64
+	reorder, cut, events, lenient, lateFlush bool
+	rnr                                      float64
+	timeout                                  time.Duration
+	log                                      string
 }
 
 func main() {
@@ -77,6 +77,7 @@ func parseFlags() (o options, err error) {
 	flags.DurationVar(&o.timeout, "timeout", 2*time.Second, "how long a device tries to reach a peer")
 	flags.BoolVar(&o.events, "events", true, "have completion events, which older drivers lack")
 	flags.BoolVar(&o.lenient, "lenient", true, "send an event for a completion that has lain 50 ms, in case the model missed the request for it")
+	flags.BoolVar(&o.lateFlush, "late-flush", false, "flush a queue pair's requests only when it is destroyed")
 	flags.StringVar(&o.log, "log", "", "write a line for each request to this file")
 	flag.Parse()
 	switch o.generation = slices.Index(generations, strings.ToLower(strings.TrimSpace(*generation))); {

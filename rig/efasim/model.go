@@ -126,7 +126,7 @@ func (m *model) carry(r *request, now time.Time) (moved, done bool) {
 	switch {
 	case from.gone && (r.answered || r.op != opSend):
 		return true, true
-	case !from.gone && !r.answered && (from.state == stateError || r.handle.users == 0):
+	case !from.gone && !r.answered && (from.state == stateError && !m.lateFlush || r.handle.users == 0):
 		r.status = flushed
 	case now.Before(r.due):
 		return false, false

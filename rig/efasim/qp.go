@@ -104,6 +104,11 @@ func createQP(c *command) (err error) {
 }
 
 func (q *queuePair) destroy() {
+	for _, r := range q.model.flying {
+		if r.from == q && q.model.lateFlush {
+			q.complete(completion{id: r.id, op: r.op, status: flushed})
+		}
+	}
 	q.gone, q.domain.device.qps[q.number] = true, nil
 	q.domain.users--
 	for _, r := range [...]*ring{&q.send, &q.recv} {
