@@ -6,7 +6,10 @@
 // number of goroutines, need no polling, and sleep when idle. Each that blocks has
 // a Start form, which returns a request with a Done channel.
 //
-// [Job.NewWorker] gives the fastest way in: a [Worker] belongs to one goroutine,
+// [Listen] and [Dial] are for services, whose clients come and go. A [Server] and a [Client]
+// have the same memory, queues and messages as a Job: those of a [Process].
+//
+// [Process.NewWorker] gives the fastest way in: a [Worker] belongs to one goroutine,
 // takes no locks, and makes progress when its owner calls Advance or waits.
 package doorbell
 
@@ -43,7 +46,7 @@ var (
 	ErrDeclined  = am.ErrDeclined     // a handler named no buffer for a large message
 	ErrHandler   = am.ErrHandler      // a handler returned an error or panicked
 	ErrAbandoned = dma.ErrAbandoned   // the holder of a mutex was lost
-	ErrToken     = control.ErrToken   // the ranks' tokens differ
+	ErrToken     = control.ErrToken   // the two processes' tokens differ
 )
 
 // What peers may do to a region.

@@ -2,6 +2,7 @@ package doorbell
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -137,26 +138,30 @@ func choose(mine []opened, theirs []wire) (best int) {
 	return best
 }
 
-// route picks a device for each rank, and closes the devices that none needs.
-func (j *Job) route() error {
-	needed := make([]bool, len(j.devices))
-	for rank, c := range j.cards {
-		i := choose(j.devices, c.Wires)
-		if i < 0 {
-			return fmt.Errorf("%w: nothing reaches rank %d on host %q: it has %s, and this rank has %s",
-				ErrUnusable, rank, c.Host, describe(c.Wires), describe(j.cards[j.mesh.Rank].Wires))
-		}
-		needed[i] = true
+// readCard decodes a rank's card, and returns the index of the device that reaches it.
+func (p *Process) readCard(rank int, encoded []byte, c *card) (int, error) {
+	if err := json.Unmarshal(encoded, c); err != nil {
+		return 0, fmt.Errorf("rank %d: %w: %w", rank, ErrProtocol, err)
 	}
+	i := choose(p.devices, c.Wires)
+	if i < 0 {
+		return 0, fmt.Errorf("%w: nothing reaches rank %d on host %q: it has %s, and rank %d has %s",
+			ErrUnusable, rank, c.Host, describe(c.Wires), p.Rank(), describe(p.mine.Wires))
+	}
+	return i, nil
+}
+
+// keepDevices closes those that are not needed.
+func (p *Process) keepDevices(needed []bool) error {
 	var kept, spare []opened
-	for i, d := range j.devices {
+	for i, d := range p.devices {
 		if needed[i] {
 			kept = append(kept, d)
 		} else {
 			spare = append(spare, d)
 		}
 	}
-	j.devices = kept
+	p.devices = kept
 	return closeDevices(spare)
 }
 
@@ -168,25 +173,29 @@ func describe(wires []wire) string {
 	return strings.Join(parts, ", ")
 }
 
-// warnOfFallback logs the first rank that is reached slowly although this host has an RDMA NIC.
-func (j *Job) warnOfFallback(s *settings) {
-	asked := j.forced || s.get("DOORBELL_DEVICE") != ""
-	for rank := 0; rank < j.Size() && !asked; rank++ {
-		if j.devices[j.deviceFor(rank)].fallback {
-			if route, _ := j.Route(rank); len(sysfs.RDMADevices("/sys")) > 0 {
-				s.log.Warn("doorbell has passed over an RDMA device", "rank", rank, "backend", route.Backend, "reason", route.Reason)
-			}
-			return
-		}
+// warnOfFallback reports whether a rank is reached slowly, and logs that if this host has an RDMA NIC.
+func (p *Process) warnOfFallback(s *settings, rank int) bool {
+	if !p.devices[p.deviceFor(rank)].fallback {
+		return false
 	}
+	if route, _ := p.Route(rank); !p.forced && s.get("DOORBELL_DEVICE") == "" && len(sysfs.RDMADevices("/sys")) > 0 {
+		s.log.Warn("doorbell has passed over an RDMA device", "rank", rank, "backend", route.Backend, "reason", route.Reason)
+	}
+	return true
 }
 
-func (j *Job) deviceFor(rank int) int { return choose(j.devices, j.cards[rank].Wires) }
+// deviceFor gives any device for a rank that is not connected, where all fails anyway.
+func (p *Process) deviceFor(rank int) int {
+	if c := p.cardOf(rank); c != nil {
+		return choose(p.devices, c.Wires)
+	}
+	return 0
+}
 
 // hosts returns a function that gives each rank the first that it shares memory with.
-func (j *Job) hosts() func(rank int) int {
-	hosts, first := make([]int, len(j.cards)), make(map[string]int)
-	for rank, c := range j.cards {
+func hosts(cards []card) func(rank int) int {
+	hosts, first := make([]int, len(cards)), make(map[string]int)
+	for rank, c := range cards {
 		hosts[rank] = rank
 		if i := slices.IndexFunc(c.Wires, func(w wire) bool { return w.Maps }); i < 0 {
 			continue
@@ -200,22 +209,26 @@ func (j *Job) hosts() func(rank int) int {
 }
 
 // Route returns the backend and the device that reach a rank, and why they were chosen.
-func (j *Job) Route(rank int) (Route, error) {
-	if err := j.node.CheckRank(rank); err != nil {
+func (p *Process) Route(rank int) (Route, error) {
+	if err := p.node.CheckRank(rank); err != nil {
 		return Route{}, err
 	}
-	d := j.devices[j.deviceFor(rank)]
+	theirs := p.cardOf(rank)
+	if theirs == nil {
+		return Route{}, fmt.Errorf("rank %d: %w: it is not connected to this process", rank, ErrPeerLost)
+	}
+	d := p.devices[choose(p.devices, theirs.Wires)]
 	route := Route{d.wire.Backend, d.Info().Name, "the fastest that both ranks have"}
 	switch {
-	case len(j.cards[j.Rank()].Wires) == 1 && j.forced:
+	case len(p.mine.Wires) == 1 && p.forced:
 		route.Reason = "it was asked for"
 	case d.fallback:
 		route.Reason = fmt.Sprintf("the two ranks have nothing faster in common: that one has %s, and this one %s",
-			describe(j.cards[rank].Wires), describe(j.cards[j.Rank()].Wires))
-		if j.passedOver != nil {
-			route.Reason += "; " + strings.ReplaceAll(j.passedOver.Error(), "\n", "; ")
+			describe(theirs.Wires), describe(p.mine.Wires))
+		if p.passedOver != nil {
+			route.Reason += "; " + strings.ReplaceAll(p.passedOver.Error(), "\n", "; ")
 		}
-	case j.cards[rank].Host == j.Host() && d.Info().Native&hal.CapMapping != 0:
+	case theirs.Host == p.Host() && d.Info().Native&hal.CapMapping != 0:
 		route.Reason = "both ranks are on one host"
 	}
 	return route, nil

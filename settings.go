@@ -12,10 +12,11 @@ import (
 	"time"
 
 	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/control"
 )
 
 // MaxRanks bounds the size of a job.
-const MaxRanks = 1 << 20
+const MaxRanks = control.MaxRanks
 
 const (
 	defaultPort        = "29500"
@@ -25,13 +26,21 @@ const (
 	joinTimeout = 5 * time.Minute
 )
 
-// Option is a setting for Join. It takes the place of its environment variable.
+// Option is a setting for Join, Listen or Dial. It takes the place of its environment variable.
 type Option func(*settings)
 
 type settings struct {
 	values     map[string]string // by the name of the environment variable
 	log        *slog.Logger
 	passedOver []error // why each backend that could not be opened could not
+}
+
+func newSettings(options []Option) *settings {
+	s := &settings{values: make(map[string]string), log: slog.Default()}
+	for _, option := range options {
+		option(s)
+	}
+	return s
 }
 
 func set(name, value string) Option { return func(s *settings) { s.values[name] = value } }
@@ -43,7 +52,7 @@ func WithBackend(names string) Option { return set("DOORBELL_BACKEND", names) }
 // WithDevice sets DOORBELL_DEVICE: the NIC to use.
 func WithDevice(name string) Option { return set("DOORBELL_DEVICE", name) }
 
-// WithToken sets DOORBELL_TOKEN: the secret that all ranks of the job share.
+// WithToken sets DOORBELL_TOKEN: the secret that all ranks of a job, or a server and its clients, share.
 func WithToken(token string) Option { return set("DOORBELL_TOKEN", token) }
 
 // WithPeerTimeout sets DOORBELL_PEER_TIMEOUT: how long a peer may be silent before
@@ -91,28 +100,6 @@ func (s *settings) number(name string, low, high int) (int, error) {
 	return n, nil
 }
 
-// otherLaunchers are the variables in which launchers that Join does not
-// understand give the size of the job.
-var otherLaunchers = []string{"PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"}
-
-// place returns this process's rank and the size of its job.
-func (s *settings) place() (rank, size int, err error) {
-	if s.get("RANK") == "" && s.get("WORLD_SIZE") == "" {
-		for _, name := range otherLaunchers {
-			if n := s.get(name); n != "" && n != "1" {
-				return 0, 0, fmt.Errorf("%w: %s is %q, but that launcher is not supported; "+
-					"use doorbell-run, or set RANK, WORLD_SIZE, MASTER_ADDR and DOORBELL_TOKEN", ErrInvalid, name, n)
-			}
-		}
-		return 0, 1, nil
-	}
-	if size, err = s.number("WORLD_SIZE", 1, MaxRanks); err != nil {
-		return 0, 0, err
-	}
-	rank, err = s.number("RANK", 0, size-1)
-	return rank, size, err
-}
-
 // master returns where rank 0 listens.
 func (s *settings) master() (host, port string, err error) {
 	host, port = s.get("MASTER_ADDR"), s.get("MASTER_PORT")
@@ -154,6 +141,6 @@ func (s *settings) token() (string, error) {
 	if token := s.get("DOORBELL_TOKEN"); token != "" {
 		return token, nil
 	}
-	return "", fmt.Errorf("%w: DOORBELL_TOKEN is not set; give every rank the same secret, "+
+	return "", fmt.Errorf("%w: DOORBELL_TOKEN is not set; give every process the same secret, "+
 		"such as the output of `openssl rand -hex 16`", ErrToken)
 }

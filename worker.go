@@ -16,31 +16,36 @@ type Worker struct {
 	mux      *am.Mux
 	messages *am.Handlers
 	tags     *tag.Engine
-	world    *coll.WorkerGroup
+	world    *coll.Engine
 	sync     *dma.WorkerSync
 }
 
 // NewWorker creates a Worker. A rank's Workers are numbered from 1 in order of
 // creation; number 0 serves the Shared API.
-func (j *Job) NewWorker() (*Worker, error) {
-	w, err := j.newWorker()
+func (p *Process) NewWorker() (*Worker, error) {
+	w, err := p.newWorker()
 	if err == nil {
-		j.memory.Add(w.sync)
+		p.memory.Add(w.sync)
 	}
 	return w, err
 }
 
-func (j *Job) newWorker() (*Worker, error) {
-	inner, err := j.node.NewWorker()
+func (p *Process) newWorker() (*Worker, error) {
+	inner, err := p.node.NewWorker()
 	if err != nil {
 		return nil, err
 	}
 	mux := am.New(inner)
-	return &Worker{inner, mux, am.NewHandlers(mux, "handlers"), tag.NewEngine(mux), coll.NewEngine(mux).World(), dma.NewWorkerSync(mux)}, nil
+	return &Worker{inner, mux, am.NewHandlers(mux, "handlers"), tag.NewEngine(mux), coll.NewEngine(mux), dma.NewWorkerSync(mux)}, nil
 }
 
-// World returns the group of the Workers of this number on all ranks.
-func (w *Worker) World() *coll.WorkerGroup { return w.world }
+// World returns the group of the Workers of this number on all ranks. In a service it holds this one alone.
+func (w *Worker) World() *coll.WorkerGroup { return w.world.World() }
+
+// Survivors is Job.Survivors for the Workers of this number. *group is set when r is done.
+func (w *Worker) Survivors(group **coll.WorkerGroup, r *events.Request) error {
+	return w.world.Survivors(group, r)
+}
 
 // Tags returns a context of tagged messages. Every number names one.
 func (w *Worker) Tags(context uint32) *tag.WorkerContext { return w.tags.Context(context) }
@@ -52,7 +57,7 @@ func (w *Worker) Messages() *am.Handlers { return w.messages }
 func (w *Worker) Sync() *dma.WorkerSync { return w.sync }
 
 // Barrier ends r once the Worker of this number on every rank has called it.
-func (w *Worker) Barrier(r *events.Request) error { return w.world.Barrier(r) }
+func (w *Worker) Barrier(r *events.Request) error { return w.World().Barrier(r) }
 
 // NewQueue creates a queue on this Worker, which any endpoint can open by its name.
 func (w *Worker) NewQueue(name string, config queue.Config) (*queue.WorkerQueue, error) {

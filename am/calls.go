@@ -63,12 +63,16 @@ func (h *Handlers) stream(to events.Endpoint, header []byte) (*Stream, error) {
 		return nil, fmt.Errorf("%w: a header of %d bytes, limit %d", hal.ErrTooLarge, len(header), MaxHeader)
 	}
 	if err := h.failures[to]; err != nil {
-		if delete(h.failures, to); len(h.failures) == 0 {
-			h.failures = nil
-		}
+		h.forgetFailure(to)
 		return nil, fmt.Errorf("an earlier message: %w", err)
 	}
 	return h.requests.To(to)
+}
+
+func (h *Handlers) forgetFailure(at events.Endpoint) {
+	if delete(h.failures, at); len(h.failures) == 0 {
+		h.failures = nil
+	}
 }
 
 func (h *Handlers) prefixed(id ID, call uint32, header []byte) []byte {

@@ -82,7 +82,9 @@ type Channel struct {
 // Worker: senders do not wait to hear that the channel exists.
 func (m *Mux) Listen(id string, mode Mode, d Dispatcher) *Dialer {
 	m.open(&Channel{id: id, mode: mode, dispatcher: d, eager: maxEager, credits: window})
-	return &Dialer{mux: m, id: id, mode: mode, streams: make(map[events.Endpoint]*Stream), dropped: make(map[events.Endpoint]error)}
+	dialer := &Dialer{mux: m, id: id, mode: mode, streams: make(map[events.Endpoint]*Stream), dropped: make(map[events.Endpoint]error)}
+	m.worker.OnDeparture(func(at events.Endpoint) { delete(dialer.dropped, at) })
+	return dialer
 }
 
 func (m *Mux) open(c *Channel) {

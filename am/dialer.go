@@ -8,9 +8,12 @@ import (
 	"github.com/doorbell/doorbell/hal"
 )
 
+// maxRecent bounds Dialer.recent, since a server's clients have ever higher ranks.
+const maxRecent = 1024
+
 // Dialer keeps a stream to the channel of one id on each endpoint that has been used.
 type Dialer struct {
-	recent  []*Stream // by rank
+	recent  []*Stream // by rank, modulo maxRecent
 	streams map[events.Endpoint]*Stream
 	dropped map[events.Endpoint]error
 
@@ -25,8 +28,8 @@ type Dialer struct {
 
 // Known returns the stream to an endpoint if it is at hand, or nil. It is small enough to inline.
 func (d *Dialer) Known(to events.Endpoint) *Stream {
-	if uint(to.Rank) < uint(len(d.recent)) {
-		if s := d.recent[to.Rank]; s != nil && s.worker == to.Worker {
+	if i := uint(to.Rank) % maxRecent; i < uint(len(d.recent)) {
+		if s := d.recent[i]; s != nil && s.to == to {
 			return s
 		}
 	}
@@ -55,15 +58,16 @@ func (d *Dialer) Watch(to events.Endpoint) (s *Stream, err error) {
 		return s, nil
 	}
 	if s = d.streams[to]; s == nil {
-		s, err = d.mux.start(to, &Stream{worker: to.Worker, id: d.id, mode: d.mode, credits: window, size: hal.MaxRegion, eager: MaxLent, onFail: d.failed})
+		s, err = d.mux.start(to, &Stream{to: to, id: d.id, mode: d.mode, credits: window, size: hal.MaxRegion, eager: MaxLent, onFail: d.failed})
 		if err != nil {
 			return nil, err
 		}
 		d.streams[to] = s
 	}
-	d.recent = append(d.recent, make([]*Stream, max(0, to.Rank+1-len(d.recent)))...)
+	i := to.Rank % maxRecent
+	d.recent = append(d.recent, make([]*Stream, max(0, i+1-len(d.recent)))...)
 	if d.dropped[to] == nil { // so that To looks
-		d.recent[to.Rank] = s
+		d.recent[i] = s
 	}
 	return s, nil
 }
@@ -72,7 +76,7 @@ func (d *Dialer) failed(s *Stream) {
 	if delete(d.streams, s.Peer()); s.dropped {
 		d.dropped[s.Peer()] = s.err
 	}
-	if d.recent[s.Peer().Rank] = nil; d.OnFail != nil {
+	if d.recent[s.Peer().Rank%maxRecent] = nil; d.OnFail != nil {
 		d.OnFail(s)
 	}
 }

@@ -57,6 +57,7 @@ func NewHandlers(mux *Mux, name string) *Handlers {
 	h.requests = mux.Listen(name, Prompt, (*target)(h))
 	h.replies = mux.Listen(name+", replies", Prompt, (*answers)(h))
 	h.requests.OnFail = h.lost
+	h.worker.OnDeparture(h.forgetFailure)
 	return h
 }
 

@@ -62,6 +62,7 @@ const (
 func (s *Stream) Inject(data []byte) bool {
 	if s.credits > 0 && len(data) <= s.direct && s.link.Inject(s.whole, data) {
 		s.credits--
+		s.link.Count(len(data))
 		return true
 	}
 	return false
@@ -94,6 +95,7 @@ func (s *Stream) InjectWords(w *Words, n int, data []byte) bool {
 		return false
 	}
 	s.credits -= overhead + len(data)
+	s.link.Count(8*n + len(data))
 	return true
 }
 

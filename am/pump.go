@@ -66,7 +66,10 @@ func (s *Stream) sendAll(polled bool) bool {
 			went = next.Value.step(polled, &budget)
 		case taken != nil:
 			went = taken.Value.fragment(framePart, &budget)
-		case next != nil || !s.closing:
+		case next != nil:
+			s.link.CountStall()
+			return true
+		case !s.closing:
 			return true
 		case s.frame(frameBye, nil, nil):
 			s.state = streamOver

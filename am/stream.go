@@ -15,8 +15,8 @@ type Stream struct {
 	credits int
 	direct  int // the largest frame that may skip the backlog now, or -1
 	link    *events.Link
-	whole   uint32 // the immediate of a frameWhole with no header
-	worker  int    // the peer's, for a Dialer
+	whole   uint32          // the immediate of a frameWhole with no header
+	to      events.Endpoint // for a Dialer
 
 	onFail  func(*Stream)
 	peer    *peer
@@ -154,6 +154,7 @@ func (s *Stream) answer(err error) {
 // untaken, the program may be in a deadlock, which it should hear of.
 func (m *Outbound) starve() {
 	s := m.stream
+	s.link.CountStall()
 	if m.starved, s.starved = true, s.starved+1; s.stall == nil {
 		s.stall = time.AfterFunc(events.Patience, func() {
 			s.peer.mux.worker.Node().Log.Warn("doorbell: sends wait for their receives to be posted, since the receiver holds all the unreceived messages that it can",

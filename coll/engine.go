@@ -25,6 +25,7 @@ type Engine struct {
 	invites *am.Handlers
 	probe   []byte
 	boards  []*board // with a call under way
+	muster  muster
 }
 
 // NewEngine starts a Worker's collectives.
@@ -33,7 +34,12 @@ func NewEngine(mux *am.Mux) *Engine {
 	e := &Engine{worker: w, number: w.Endpoint().Worker, groups: make(map[uint64]*WorkerGroup), quiet: make(map[int]bool)}
 	e.dialer, e.invites = mux.Listen("collectives", am.Matched, (*arrivals)(e)), am.NewHandlers(mux, "collective handlers")
 	e.dialer.OnFail = e.disconnected
-	e.world = e.newGroup(0, team{size: w.Node().Size, me: w.Node().Rank, standIn: -1})
+	all := team{size: w.Node().Size, me: w.Node().Rank, standIn: -1}
+	if w.Node().Service {
+		all = team{ranks: []int{all.me}, size: 1, standIn: -1}
+	}
+	e.world = e.newGroup(0, all)
+	e.muster.start(e, mux)
 	w.OnDeath(func(d events.Death) {
 		time.AfterFunc(grace, func() { w.Schedule(func() { e.died(d) }) })
 	})
@@ -45,7 +51,7 @@ func NewEngine(mux *am.Mux) *Engine {
 	return e
 }
 
-// World returns the group of all ranks. Programs call doorbell.Worker.World.
+// World returns the group of all ranks, or in a service that of this process alone. Programs call doorbell.Worker.World.
 func (e *Engine) World() *WorkerGroup { return e.world }
 
 func (e *Engine) newID() uint64 {

@@ -60,11 +60,12 @@ func (m *Memory) Add(s *WorkerSync) {
 func (m *Memory) Sync() *Sync { return m.sync }
 
 // Exposed reports whether peers can reach any memory of this process.
-func (m *Memory) Exposed() bool {
+func (m *Memory) Exposed() bool { return slices.ContainsFunc(m.allRegions(), (*Region).exposed) }
+
+func (m *Memory) allRegions() []*Region {
 	m.mu.Lock()
-	regions := slices.Collect(maps.Keys(m.regions))
-	m.mu.Unlock()
-	return slices.ContainsFunc(regions, (*Region).exposed)
+	defer m.mu.Unlock()
+	return slices.Collect(maps.Keys(m.regions))
 }
 
 // Close closes every window and region. The caller has closed the Node, so no

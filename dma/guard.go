@@ -56,16 +56,47 @@ func guardOf(mem []byte, size int) *guard {
 // holderOf returns what a rank writes in a lock. Zero is nobody.
 func holderOf(rank int) uint64 { return uint64(rank) + 1 }
 
-// holderLost returns an error if that holder is gone. The lock is never taken from it, since a
-// rank that was only cut off could still write.
+// silentHolder is what a server writes in the locks of a client that it has given up.
+const silentHolder = 1<<64 - 1
+
+// holderLost returns an error if that holder is gone. The lock is not taken from it, since a
+// rank that was only cut off could still write. Only their server knows which clients are gone.
 func holderLost(node *events.Node, holder uint64) error {
-	if holder > uint64(node.Size) {
+	var cause error
+	switch {
+	case holder == silentHolder:
+		cause = fmt.Errorf("%w: a client has fallen silent", hal.ErrPeerLost)
+	case holder > uint64(node.Size):
 		return fmt.Errorf("%w: a lock of its region is held by no rank", hal.ErrProtocol)
+	case !node.Service || holder == holderOf(0):
+		cause = context.Cause(node.Peer(int(holder) - 1))
 	}
-	if cause := context.Cause(node.Peer(int(holder) - 1)); cause != nil {
+	if cause != nil {
 		return fmt.Errorf("an accumulate on these bytes was left unfinished: %w", cause)
 	}
 	return nil
+}
+
+// Reclaim deals with the locks that a lost client holds in this server's regions. They are free
+// again if its process has ended. Otherwise accumulates on their bytes fail until it gives them back.
+func (m *Memory) Reclaim(rank int, ended bool) {
+	next := uint64(silentHolder)
+	if ended {
+		next = 0
+	}
+	for _, r := range m.allRegions() {
+		r.mu.Lock()
+		if !r.closed {
+			r.service.guard.Load().replace(holderOf(rank), next)
+		}
+		r.mu.Unlock()
+	}
+}
+
+func (g *guard) replace(holder, next uint64) {
+	for i := 0; g != nil && i < len(g.locks); i++ {
+		atomic.CompareAndSwapUint64(&g.locks[i].holder, holder, next)
+	}
 }
 
 func (g *guard) marksOf(offset int) *atomic.Uint64 {

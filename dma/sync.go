@@ -48,6 +48,11 @@ func NewWorkerSync(mux *am.Mux) *WorkerSync {
 		s.notifierLost(at, err)
 		s.lockerLost(at, err)
 	}
+	s.worker.OnDeparture(func(at events.Endpoint) {
+		if at == s.at(at.Rank) {
+			delete(s.notified, at.Rank)
+		}
+	})
 	s.worker.OnClose(func() { s.pieces, s.movers = fifo.Free[piece]{}, fifo.Free[mover]{} }) // a window may keep s
 	return s
 }

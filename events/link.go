@@ -22,15 +22,15 @@ type Receiver interface {
 // belongs to the Worker's owner. A Link that has failed stays so; Worker.Link
 // then makes a new one.
 type Link struct {
-	worker  *Worker
-	meeting *meeting
-	port    *port
-	conn    hal.Conn
-	batch   []hal.Descriptor // send, as a slice
-	poster  hal.Port
-	inline  int
-	local   bool
-	sends   uint // that TrySend has made
+	worker   *Worker
+	meeting  *meeting
+	port     *port
+	conn     hal.Conn
+	batch    []hal.Descriptor // send, as a slice
+	poster   hal.Port
+	inline   int
+	local    bool
+	counters Counters
 
 	up       bool // connected, and not failed
 	settled  bool // Connect has returned
@@ -122,12 +122,16 @@ func (l *Link) TrySend(imm uint32, header, data []byte) bool {
 	d.Imm, d.Header, d.Data = imm, header, data
 	taken := l.poster.Post(l.batch)
 	d.Header, d.Data = nil, nil
-	l.sends += uint(taken)
-	return taken == 1
+	if taken == 0 {
+		return false
+	}
+	l.Count(len(header) + len(data))
+	return true
 }
 
 // Inject is TrySend with no header, on a Link that has been up. The Link keeps
-// data reachable, but unused, until its next send.
+// data reachable, but unused, until its next send. It is small enough to inline,
+// so the caller does the Count.
 func (l *Link) Inject(imm uint32, data []byte) bool {
 	l.send[0].Imm, l.send[0].Data = imm, data
 	return l.poster.Post(l.batch) != 0
@@ -137,7 +141,11 @@ func (l *Link) Inject(imm uint32, data []byte) bool {
 // mapped memory. It reports false if the Link is not up or has no room.
 func (l *Link) TryRaise(event EventID) bool {
 	l.event[0].Imm = uint32(event)
-	return l.up && l.poster.Post(l.event[:]) != 0
+	if !l.up || l.poster.Post(l.event[:]) == 0 {
+		return false
+	}
+	l.Count(0)
+	return true
 }
 
 // Deferred is work that waits for room on a Link. These are the one pending
@@ -158,7 +166,9 @@ func (l *Link) wait(list *fifo.List[*Deferred], d *Deferred) {
 	if d.place.Listed() {
 		return
 	}
-	d.place.Value = d
+	if d.place.Value = d; l.up {
+		l.CountStall()
+	}
 	list.Push(&d.place)
 	if !l.stalled.Listed() {
 		l.worker.stalled.Push(&l.stalled)
@@ -172,7 +182,7 @@ func (l *Link) resume() (n int) {
 	if !l.up && l.err == nil {
 		return 0
 	}
-	sends := l.sends
+	posted := l.counters.Operations
 	for i := range l.pending {
 		list := &l.pending[i]
 		for e := list.Front(); e != nil && e.Value.Run(); e = list.Front() {
@@ -180,7 +190,7 @@ func (l *Link) resume() (n int) {
 			n++
 		}
 	}
-	if e := l.pending[0].Front(); e != nil && l.sends != sends {
+	if e := l.pending[0].Front(); e != nil && l.counters.Operations != posted {
 		e.Remove()
 		l.pending[0].Push(e)
 		n++
@@ -216,6 +226,9 @@ func (l *Link) Fail(err error) {
 	w := l.worker
 	l.up, l.err = false, err
 	l.meeting.fail(err)
+	past := w.past[l.meeting.route]
+	past.add(l.read())
+	w.past[l.meeting.route] = past
 	if w.links[l.meeting.route] == l {
 		delete(w.links, l.meeting.route)
 	}

@@ -32,6 +32,7 @@ type route struct {
 // the same whoever began, so two that begin at once simply meet.
 type meeting struct {
 	node  *Node
+	peer  *peer
 	route route
 
 	// epoch counts the links that this route has had, so that the messages of a
@@ -64,7 +65,8 @@ const (
 // epoch. The caller holds mu.
 func (n *Node) meet(r route, epoch uint32) *meeting {
 	var after error
-	if m := n.meetings[r]; m != nil {
+	p := n.peer(r.to.Rank)
+	if m := p.meetings[r]; m != nil {
 		if m.ctx.Err() == nil && m.epoch >= epoch {
 			return m
 		}
@@ -72,9 +74,10 @@ func (n *Node) meet(r route, epoch uint32) *meeting {
 		m.fail(fmt.Errorf("%v: %w: it has connected anew", r.to, hal.ErrPeerLost))
 		epoch = max(epoch, m.epoch+1)
 	}
-	m := &meeting{node: n, route: r, epoch: epoch, after: after, inbox: make(chan []byte, 2)}
-	m.ctx, m.fail = context.WithCancelCause(n.peer(r.to.Rank).ctx)
-	n.meetings[r] = m
+	m := &meeting{node: n, peer: p, route: r, epoch: epoch, after: after, inbox: make(chan []byte, 2)}
+	m.ctx, m.fail = context.WithCancelCause(p.ctx)
+	p.meetings[r] = m
+	p.live++
 	if n.ctx.Err() == nil {
 		n.routines.Go(m.run)
 	}
@@ -114,12 +117,16 @@ func (m *meeting) ended(link *Link) {
 		link.worker.Schedule(func() { link.worker.drain(); link.Fail(err) })
 	}
 	switch {
-	case n.Peer(m.route.to.Rank).Err() != nil:
+	case m.peer.ctx.Err() != nil:
 	case link == nil && errors.Is(err, ErrNotFound):
 		m.send(noteNotFound, nil)
 	default:
 		m.send(noteFailed, []byte(err.Error()))
 	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	m.peer.live--
+	n.retire(m.peer)
 }
 
 // await waits for the meeting's Worker to exist, and returns its link.
@@ -207,7 +214,7 @@ func (n *Node) Receive(rank int, msg []byte) {
 
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	m := n.meetings[r]
+	m := n.peer(rank).meetings[r]
 	if h.Kind == noteBegin && (m == nil || h.Epoch > m.epoch) {
 		if m != nil && len(body) > 0 {
 			m.failedThere(body)

@@ -37,6 +37,10 @@ type Config struct {
 	Rank, Size int
 	Job        uint64 // tells this job from others
 
+	// Service says that rank 0 is a server, whose clients come by Admit and go by
+	// Lose. A client knows only the server.
+	Service bool
+
 	// Devices are open, the best first. The Node does not close them.
 	Devices []hal.Device
 
@@ -63,30 +67,27 @@ type Node struct {
 	stop     context.CancelCauseFunc
 	routines sync.WaitGroup
 
-	mu       sync.Mutex
-	workers  []*Worker     // nil once closed
-	born     chan struct{} // closed and replaced when a Worker is created
-	peers    map[int]*peer
-	lost     int
-	deaths   []Death
-	meetings map[route]*meeting
-}
-
-type peer struct {
-	ctx  context.Context
-	lose context.CancelCauseFunc
-	died bool
+	mu      sync.Mutex
+	workers []*Worker     // nil once closed
+	born    chan struct{} // closed and replaced when a Worker is created
+	peers   map[int]*peer
+	lost    int
+	deaths  []Death
 }
 
 var errJobClosed = fmt.Errorf("job: %w", hal.ErrClosed)
 
 // NewNode returns a Node with no Workers.
 func NewNode(config Config) *Node {
-	n := &Node{Config: config, born: make(chan struct{}), peers: make(map[int]*peer), meetings: make(map[route]*meeting)}
+	n := &Node{Config: config, born: make(chan struct{}), peers: make(map[int]*peer)}
 	for _, d := range n.Devices {
 		n.wires = append(n.wires, crc32.ChecksumIEEE([]byte(d.Info().Wire)))
 	}
 	n.ctx, n.stop = context.WithCancelCause(context.Background())
+	if n.Service {
+		n.Admit(0)
+		n.Admit(n.Rank)
+	}
 	return n
 }
 
@@ -104,75 +105,8 @@ func (n *Node) Wire(device int) uint32 { return n.wires[device] }
 // DeviceOn returns the index of the device on that wire, or -1.
 func (n *Node) DeviceOn(wire uint32) int { return slices.Index(n.wires, wire) }
 
-// Peer returns a context that ends when that rank is lost or the Node is closed,
-// with the reason as its cause.
-func (n *Node) Peer(rank int) context.Context {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	return n.peer(rank).ctx
-}
-
-func (n *Node) peer(rank int) *peer {
-	p := n.peers[rank]
-	if p == nil {
-		p = new(peer)
-		p.ctx, p.lose = context.WithCancelCause(n.ctx)
-		n.peers[rank] = p
-	}
-	return p
-}
-
 // Go runs f on a goroutine that Close waits for. An open Worker's owner may call it.
 func (n *Node) Go(f func()) { n.routines.Go(f) }
-
-// Death is a rank that ended without closing its job.
-type Death struct {
-	Rank int
-	Err  error
-}
-
-// OnDeath has f run inside Advance for each rank that has died or will. Call it once,
-// before the first Advance.
-func (w *Worker) OnDeath(f func(Death)) {
-	n := w.node
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	w.mourn = func(d Death) { w.Schedule(func() { f(d) }) }
-	for _, d := range n.deaths {
-		w.mourn(d)
-	}
-}
-
-// Lose fails all that involves a rank, once its messages have been delivered.
-// It died if it is known not to have closed its job.
-func (n *Node) Lose(rank int, reason error, died bool) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	err := fmt.Errorf("rank %d: %w: %w", rank, hal.ErrPeerLost, reason)
-	p := n.peer(rank)
-	if p.ctx.Err() == nil {
-		p.lose(err)
-		n.lost++
-	}
-	if died = died && !p.died; died {
-		p.died, n.deaths = true, append(n.deaths, Death{rank, err})
-	}
-	for _, w := range n.workers {
-		if w != nil && w.mourn != nil && died {
-			w.mourn(Death{rank, err})
-		}
-		if err := n.starved(); err != nil && w != nil {
-			w.Schedule(func() { w.starve(err) })
-		}
-	}
-}
-
-func (n *Node) starved() error {
-	if n.lost < n.Size-1 || len(n.deaths) == 0 {
-		return nil
-	}
-	return n.deaths[0].Err
-}
 
 // NewWorker creates the next Worker, with a port on each device.
 func (n *Node) NewWorker() (*Worker, error) {

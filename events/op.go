@@ -55,6 +55,7 @@ func (op *Op) try() bool {
 		d.Cookie = 0
 		taken := l.port.Post(op.Desc[:]) == 1
 		if taken {
+			l.Count(len(d.Header) + len(d.Data))
 			op.finish(0, nil)
 		}
 		return taken
@@ -67,6 +68,7 @@ func (op *Op) try() bool {
 	if d.Cookie = w.freeCookies[last]; l.port.Post(op.Desc[:]) == 0 {
 		return false
 	}
+	l.Count(len(d.Header) + len(d.Data) + len(d.Reply))
 	w.posted[d.Cookie-1], w.freeCookies, op.posted = op, w.freeCookies[:last], true
 	return true
 }

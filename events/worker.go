@@ -44,6 +44,8 @@ type Worker struct {
 	promises    int
 	starved     error
 	closers     []func()
+	forgetters  []func(Endpoint)
+	past        map[route]Counters // of the links that have failed
 	events      eventTable
 	chores
 
@@ -59,8 +61,9 @@ type Worker struct {
 
 type port struct {
 	hal.Port
-	inline int
-	local  bool
+	inline   int
+	local    bool
+	departed Counters // of the clients that have been forgotten
 }
 
 type brokenLink struct {
@@ -71,7 +74,7 @@ type brokenLink struct {
 var errWorkerClosed = fmt.Errorf("worker: %w", hal.ErrClosed)
 
 func newWorker(n *Node, number int) (*Worker, error) {
-	w := &Worker{node: n, number: number, bell: hal.NewBell(), links: make(map[route]*Link), ended: make(chan struct{})}
+	w := &Worker{node: n, number: number, bell: hal.NewBell(), links: make(map[route]*Link), past: make(map[route]Counters), ended: make(chan struct{})}
 	w.attach = func(*Link) Receiver { return deaf{} }
 	w.starved = n.starved()
 	for _, device := range n.Devices {
@@ -82,7 +85,7 @@ func newWorker(n *Node, number int) (*Worker, error) {
 			}
 			return nil, err
 		}
-		w.ports = append(w.ports, port{p, device.Info().Limits.Inline, device.Info().Native&hal.CapMapping != 0})
+		w.ports = append(w.ports, port{Port: p, inline: device.Info().Limits.Inline, local: device.Info().Native&hal.CapMapping != 0})
 	}
 	return w, nil
 }
@@ -105,7 +108,7 @@ func (w *Worker) Node() *Node { return w.node }
 func (w *Worker) Attach(receiver func(*Link) Receiver) { w.attach = receiver }
 
 // Starved returns an error once nothing more can arrive: the Worker is closed,
-// or every other rank is lost and one of them has died.
+// every other rank is lost and one of them has died, or a client has lost its server.
 func (w *Worker) Starved() error { return w.starved }
 
 const concurrentUse = "doorbell: a Worker is in use by two goroutines at once, or by a handler; give each goroutine its own, or use the Shared API"
@@ -205,6 +208,7 @@ func (w *Worker) pollPort(p *port) int {
 				continue
 			}
 			taken, err := l.receiver.Receive(w.batch[i:n])
+			l.counters.Received += uint64(taken)
 			if i += taken - 1; err != nil {
 				w.doom(l, err)
 			}

@@ -101,6 +101,12 @@ type Port interface {
 	Close() error
 }
 
+// Retrier is a Port that can count what it sends again. That is optional.
+type Retrier interface {
+	// Retries returns how many packets of a connection it has repeated. The owner calls it.
+	Retries(conn Conn) uint64
+}
+
 // Conn names one of a port's connections.
 type Conn uint32
 

@@ -101,7 +101,7 @@ func (f *jobFlags) run(ctx context.Context, body func(*doorbell.Job) error) erro
 	if err != nil {
 		return err
 	}
-	code, err := launch.Ranks(2, append([]string{self}, os.Args[1:]...))
+	code, err := launch.Ranks(2, append([]string{self}, os.Args[1:]...), false)
 	if code == 1 {
 		return exitCode(code) // the rank has said why
 	}

@@ -87,6 +87,15 @@ func (p *port) Poll(out []hal.Completion) (n int) {
 	return n
 }
 
+func (p *port) Retries(id hal.Conn) uint64 {
+	p.engine.mu.Lock()
+	defer p.engine.mu.Unlock()
+	if c := p.conns[id]; c != nil && c.qp != nil {
+		return c.qp.Resent
+	}
+	return 0
+}
+
 // Cancel needs no answer from the peer, which may be stopped.
 func (p *port) Cancel(id hal.Conn, cookie uint64) {
 	p.engine.mu.Lock()

@@ -34,6 +34,7 @@ type conn struct {
 	moved  time.Time // when those last made progress
 
 	parked   []hal.Descriptor // that found no receive, and wait for resume
+	retries  uint64
 	pause    time.Duration
 	resume   time.Time
 	answered bool
@@ -92,8 +93,17 @@ func (p *port) park(c *conn, d *hal.Descriptor) {
 	if len(c.parked) == 0 {
 		c.backOff()
 	}
-	c.parked = append(c.parked, *d)
+	c.parked, c.retries = append(c.parked, *d), c.retries+1
 	p.watch(c)
+}
+
+func (p *port) Retries(name hal.Conn) uint64 {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if c := p.conns[name]; c != nil {
+		return c.retries
+	}
+	return 0
 }
 
 func (c *conn) backOff() {

@@ -71,6 +71,16 @@ func newPort(regions *Regions, d *device, bell hal.Bell, limits hal.Limits, open
 // owner with a faster port beside this one may poll rarely while it is false.
 func (p *Port) Busy() bool { return p.busy.Load() }
 
+// Retries implements hal.Retrier, if the wire does.
+func (p *Port) Retries(conn hal.Conn) uint64 {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if r, ok := p.wire.(hal.Retrier); ok && !p.closed {
+		return r.Retries(conn)
+	}
+	return 0
+}
+
 var errClosed = fmt.Errorf("connection: %w", hal.ErrClosed)
 
 // Post implements hal.Port.

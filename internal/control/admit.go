@@ -33,7 +33,7 @@ type challenge struct {
 }
 
 type identity struct {
-	From, To, Size uint32
+	From, To, Size uint32 // all zero between a client and a server
 	Job            uint64 // zero while joining
 }
 
@@ -104,9 +104,15 @@ func introduce(c net.Conn, token string, id identity, limit time.Duration) error
 		return err
 	}
 	want := prove(token, "listener", theirs, mine, id, v.Code, v.Size)
-	switch {
-	case !hmac.Equal(v.Proof[:], want[:]):
+	switch proved := hmac.Equal(v.Proof[:], want[:]); {
+	case !proved && id.Size == 0:
+		return fmt.Errorf("%w: %w: DOORBELL_TOKEN differs from the server's", errRefused, ErrToken)
+	case !proved:
 		return fmt.Errorf("%w: %w: DOORBELL_TOKEN differs from that of rank %d", errRefused, ErrToken, id.To)
+	case v.Code == wrongSize && id.Size == 0:
+		return fmt.Errorf("%w: %w: that is a rank of a job, which takes Join and not Dial", errRefused, hal.ErrInvalid)
+	case v.Code == wrongSize && v.Size == 0:
+		return fmt.Errorf("%w: %w: that is a server, which takes Dial and not Join", errRefused, hal.ErrInvalid)
 	case v.Code == wrongSize:
 		return fmt.Errorf("%w: %w: this rank's job has %d ranks, and that of rank %d has %d", errRefused, hal.ErrInvalid, id.Size, id.To, v.Size)
 	case v.Code == rankTaken:
@@ -139,7 +145,7 @@ func admit(c net.Conn, token string, self identity, take func(rank int) bool) (i
 		return 0, errors.Join(ErrToken, put(c, verdict{Code: wrongToken})) // with no proof to attack
 	case id.Size != self.Size:
 		v.Code = wrongSize
-	case id.To != self.To || id.Job != self.Job || id.From >= id.Size || id.From == id.To:
+	case id.To != self.To || id.Job != self.Job || id.Size > 0 && (id.From >= id.Size || id.From == id.To):
 		v.Code = wrongRank
 	case !take(int(id.From)):
 		v.Code = rankTaken

@@ -12,7 +12,7 @@ import (
 // 16-bit length, and that many bytes.
 const (
 	frameEntry     = iota // while joining: a rank's address, a zero byte, and its card
-	frameJob              // while joining: the job's id; an entry for each rank follows
+	frameJob              // while joining: the job's id, and an entry for each rank follows; or a welcome, and the server's entry
 	frameAbort            // while joining: why rank 0 gave up
 	frameMessage          // for Handler.Receive
 	frameHeartbeat        // a sign of life

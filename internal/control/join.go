@@ -56,19 +56,26 @@ func resolve(host string) net.IP {
 
 func (m *Mesh) master() string { return net.JoinHostPort(m.MasterHost, m.MasterPort) }
 
-// host is rank 0's side.
-func (m *Mesh) host(ctx context.Context) error {
+func (m *Mesh) listenAsMaster(ctx context.Context) (net.Listener, error) {
 	address := ":" + m.MasterPort
-	if loopbackOnly(m.MasterHost) {
+	switch {
+	case m.Listener != nil:
+		return m.Listener, nil
+	case loopbackOnly(m.MasterHost):
 		address = m.master()
-	} else if m.Interface != nil {
+	case m.Interface != nil:
 		ip, err := m.interfaceAddress(resolve(m.MasterHost))
 		if err != nil {
-			return err
+			return nil, err
 		}
 		address = net.JoinHostPort(ip.String(), m.MasterPort)
 	}
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+	return new(net.ListenConfig).Listen(ctx, "tcp", address)
+}
+
+// host is rank 0's side.
+func (m *Mesh) host(ctx context.Context) error {
+	listener, err := m.listenAsMaster(ctx)
 	if err != nil {
 		return fmt.Errorf("rank 0 cannot listen for the other ranks: %w", err)
 	}
@@ -183,19 +190,25 @@ func (m *Mesh) listenForPeers(local *net.TCPAddr) (bind *net.TCPAddr, err error)
 	} else if local.IP.IsLoopback() && !loopbackOnly(m.MasterHost) {
 		bind = new(net.TCPAddr)
 	}
-	for bind.Port = m.Ports[0]; bind.Port <= m.Ports[1]; bind.Port++ {
+	m.listener, err = m.listenWithin(bind)
+	return bind, err
+}
+
+// listenWithin sets the port of bind to one that is allowed and free.
+func (c *Config) listenWithin(bind *net.TCPAddr) (_ net.Listener, err error) {
+	for bind.Port = c.Ports[0]; bind.Port <= c.Ports[1]; bind.Port++ {
 		var listener *net.TCPListener
 		if listener, err = net.ListenTCP("tcp", bind); err == nil {
-			m.listener, bind.Port = listener, listener.Addr().(*net.TCPAddr).Port
-			return bind, nil
+			bind.Port = listener.Addr().(*net.TCPAddr).Port
+			return listener, nil
 		}
 	}
-	return nil, fmt.Errorf("no port from %d to %d is free to listen on: %w", m.Ports[0], m.Ports[1], err)
+	return nil, fmt.Errorf("no port from %d to %d is free to listen on: %w", c.Ports[0], c.Ports[1], err)
 }
 
 // interfaceAddress returns an address of the chosen interface, of the same family as like if it has one.
-func (m *Mesh) interfaceAddress(like net.IP) (best net.IP, err error) {
-	addresses, err := m.Interface.Addrs()
+func (c *Config) interfaceAddress(like net.IP) (best net.IP, err error) {
+	addresses, err := c.Interface.Addrs()
 	for _, a := range addresses {
 		ip := a.(*net.IPNet).IP
 		if !ip.IsLinkLocalUnicast() && (best == nil || ip.Equal(like) || (best.To4() == nil) != (like.To4() == nil)) {
@@ -203,7 +216,7 @@ func (m *Mesh) interfaceAddress(like net.IP) (best net.IP, err error) {
 		}
 	}
 	if best == nil {
-		return nil, errors.Join(fmt.Errorf("%w: interface %s has no address", hal.ErrInvalid, m.Interface.Name), err)
+		return nil, errors.Join(fmt.Errorf("%w: interface %s has no address", hal.ErrInvalid, c.Interface.Name), err)
 	}
 	return best, nil
 }

@@ -3,7 +3,7 @@
 // Goroutines serve them, so none of this depends on the program polling.
 //
 // Every rank is connected to rank 0, which relays deaths. Other pairs connect
-// on first use.
+// on first use. In a service, rank 0 is the server, and no client knows another.
 package control
 
 import (
@@ -27,8 +27,9 @@ const (
 
 // Config describes one rank.
 type Config struct {
-	Rank, Size             int
+	Rank, Size             int // the size of a service is 0
 	MasterHost, MasterPort string
+	Listener               net.Listener // rank 0's, if it listens already
 	Token                  string
 	Card                   []byte         // what the other ranks learn of this one; under 60 KiB
 	Timeout                time.Duration  // a peer that is silent this long is dead
@@ -50,7 +51,7 @@ type Mesh struct {
 	Cards [][]byte // by rank
 
 	addresses []string
-	listener  net.Listener // nil on rank 0
+	listener  net.Listener // nil on a job's rank 0
 	handler   Handler
 	ctx       context.Context
 	stop      context.CancelFunc
@@ -64,6 +65,7 @@ type Mesh struct {
 	changed    chan struct{} // rings when a connection ends or has been written
 	finished   int           // on rank 0: the ranks that linger or are gone
 	released   chan struct{}
+	lastClient int
 }
 
 func newMesh(config Config) *Mesh {
@@ -86,12 +88,16 @@ func (m *Mesh) Start(h Handler) {
 	}
 	if m.listener != nil {
 		m.listen(m.listener, func(int) bool { return true }, func(rank int, c net.Conn) {
+			if m.service() {
+				m.welcome(c)
+				return
+			}
 			m.mu.Lock()
 			defer m.mu.Unlock()
 			m.attach(m.peer(rank), c)
 		})
 	}
-	if m.Size > 1 {
+	if m.Size != 1 {
 		m.routines.Go(m.beat)
 	}
 }
@@ -99,6 +105,9 @@ func (m *Mesh) Start(h Handler) {
 // listen admits callers until the listener is closed.
 func (m *Mesh) listen(listener net.Listener, take func(rank int) bool, admitted func(rank int, c net.Conn)) {
 	self := identity{To: uint32(m.Rank), Size: uint32(m.Size), Job: m.Job}
+	if m.service() {
+		self = identity{}
+	}
 	strangers := make(chan struct{}, maxStrangers)
 	m.routines.Go(func() {
 		for {
@@ -132,7 +141,7 @@ func (m *Mesh) listen(listener net.Listener, take func(rank int) bool, admitted 
 
 // dial connects to a rank and proves who this is.
 func (m *Mesh) dial(ctx context.Context, rank int, address string) (net.Conn, error) {
-	if strings.HasPrefix(address, ":") {
+	if strings.HasPrefix(address, ":") && !m.service() {
 		address = net.JoinHostPort(m.MasterHost, address[1:])
 	}
 	c, err := (&net.Dialer{Timeout: m.Timeout}).DialContext(ctx, "tcp", address)

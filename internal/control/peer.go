@@ -39,6 +39,9 @@ type peer struct {
 
 func (m *Mesh) peer(rank int) *peer {
 	if m.peers[rank] == nil {
+		if m.service() {
+			return &peer{rank: rank, lost: true}
+		}
 		m.peers[rank] = &peer{rank: rank}
 	}
 	return m.peers[rank]
@@ -150,7 +153,7 @@ func (m *Mesh) heard(p *peer, kind byte, body []byte) error {
 	case kind == frameMessage, kind == frameHeartbeat:
 	case kind == frameGoodbye:
 		return errLeft
-	case kind == frameFinished && m.Rank == 0:
+	case kind == frameFinished && m.Rank == 0 && !m.service():
 		m.count(p)
 	case kind == frameRelease && p.rank == 0:
 		m.release()
@@ -185,7 +188,9 @@ func (m *Mesh) lose(p *peer, reason error, died bool) {
 	if p.lost {
 		return
 	}
-	p.lost, p.outbox = true, nil
+	if p.lost, p.outbox = true, nil; m.service() {
+		reason = m.dismiss(p, reason)
+	}
 	for _, c := range p.conns {
 		m.drop(c)
 	}
@@ -197,7 +202,7 @@ func (m *Mesh) lose(p *peer, reason error, died bool) {
 	if p.rank == 0 {
 		m.release()
 	}
-	if m.Rank != 0 {
+	if m.Rank != 0 || m.service() {
 		return
 	}
 	if m.count(p); died || !m.isReleased() {

@@ -31,7 +31,7 @@ func Keep(run func() int) (int, error) {
 	cmd.Path, cmd.Err = "/proc/self/exe", nil
 	cmd.Env = append(os.Environ(), keeperVariable+"=1")
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Pdeathsig: orphaned}
-	code, err := supervise([]*exec.Cmd{cmd}, unix.SIGTSTP)
+	code, err := supervise([]*exec.Cmd{cmd}, unix.SIGTSTP, false)
 	if cmd.Process != nil {
 		err = nil // the keeper has said what happened
 	}

@@ -3,6 +3,7 @@
 package launch
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -31,8 +32,8 @@ const (
 )
 
 // Ranks runs n ranks of argv. It returns 0 once all have succeeded. At the first
-// failure it ends the others, and returns that rank's exit code and what happened.
-func Ranks(n int, argv []string) (int, error) {
+// failure it ends the others, unless they are to keep going, and returns that rank's exit code and what happened.
+func Ranks(n int, argv []string, keepGoing bool) (int, error) {
 	port, release, err := ReservePort()
 	if err != nil {
 		return 1, err
@@ -51,7 +52,7 @@ func Ranks(n int, argv []string) (int, error) {
 		}
 		commands[rank] = cmd
 	}
-	return supervise(commands, unix.SIGSTOP)
+	return supervise(commands, unix.SIGSTOP, keepGoing)
 }
 
 func command(argv []string) *exec.Cmd {
@@ -94,7 +95,7 @@ func (f family) signal(sig unix.Signal) {
 
 // supervise runs the commands until all have ended or one has failed. It passes
 // SIGTSTP on as suspend, and stops this process too unless it is a keeper.
-func supervise(commands []*exec.Cmd, suspend unix.Signal) (code int, failure error) {
+func supervise(commands []*exec.Cmd, suspend unix.Signal, keepGoing bool) (code int, failure error) {
 	runtime.LockOSThread() // Pdeathsig is tied to the thread that forks
 	defer runtime.UnlockOSThread()
 	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
@@ -135,7 +136,12 @@ func supervise(commands []*exec.Cmd, suspend unix.Signal) (code int, failure err
 				running.signal(sig.(unix.Signal))
 			}
 		case <-ended:
-			if c, err := running.reap(); c != 0 && code == 0 {
+			switch c, err := running.reap(); {
+			case c == 0:
+			case keepGoing:
+				code = cmp.Or(code, c)
+				report(c, err)
+			case code == 0:
 				code, failure, overdue = c, err, time.After(grace)
 				running.signal(unix.SIGTERM)
 				running.signal(unix.SIGCONT)

@@ -7,10 +7,11 @@ import (
 	"os"
 )
 
-const usage = `Usage: doorbell-run -n N PROGRAM [ARG...]
+const usage = `Usage: doorbell-run [--keep-going] -n N PROGRAM [ARG...]
 
 Starts N ranks of PROGRAM on this host and passes signals on to them. The first
 rank to fail ends the job, and gives it its exit code. Rank 0 reads the input.
+With --keep-going the others run to their end, and the exit code is the same.
 
 Each rank gets RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT and a new DOORBELL_TOKEN.
 
@@ -23,6 +24,7 @@ func Main() int {
 	flags := flag.NewFlagSet("doorbell-run", flag.ContinueOnError)
 	flags.Usage = func() {}
 	n := flags.Int("n", 0, "")
+	keepGoing := flags.Bool("keep-going", false, "")
 	switch err := flags.Parse(os.Args[1:]); {
 	case errors.Is(err, flag.ErrHelp):
 		fmt.Print(usage)
@@ -35,7 +37,7 @@ func Main() int {
 	case *n < 1 || *n > MaxRanks:
 		return report(2, fmt.Errorf("-n is %d; it takes a number of ranks from 1 to %d", *n, MaxRanks))
 	}
-	return report(Keep(func() int { return report(Ranks(*n, flags.Args())) }))
+	return report(Keep(func() int { return report(Ranks(*n, flags.Args(), *keepGoing)) }))
 }
 
 func report(code int, err error) int {

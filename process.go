@@ -1,0 +1,126 @@
+package doorbell
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+
+	"github.com/doorbell/doorbell/am"
+	"github.com/doorbell/doorbell/coll"
+	"github.com/doorbell/doorbell/dma"
+	"github.com/doorbell/doorbell/events"
+	"github.com/doorbell/doorbell/internal/control"
+	"github.com/doorbell/doorbell/tag"
+)
+
+// Process is what a [Job], a [Server] and a [Client] have in common: memory, queues, messages
+// and Workers. Its methods are safe from any goroutine.
+type Process struct {
+	mesh       *control.Mesh
+	mine       card
+	cardOf     func(rank int) *card // nil for a rank that is not connected
+	devices    []opened
+	forced     bool
+	passedOver error // why backends could not be used
+
+	node   *events.Node
+	shared *events.Shared
+	mux    *am.Mux
+	world  *coll.Group
+	tags   *tag.Engine
+	active *am.Shared
+	memory *dma.Memory
+
+	closing sync.Once
+	closed  error
+}
+
+// open opens the devices, and returns all of the control connections' settings but for who meets where.
+func (p *Process) open(s *settings) (config control.Config, err error) {
+	config.Log, p.forced = s.log, s.get("DOORBELL_BACKEND") != ""
+	if config.Timeout, err = s.option("peer_timeout").Duration("peer_timeout", defaultPeerTimeout); err != nil {
+		return config, err
+	}
+	if config.Interface, err = s.controlInterface(); err != nil {
+		return config, err
+	}
+	if config.Ports, err = s.option("control_ports").Range("control_ports"); err != nil {
+		return config, err
+	}
+	if p.mine.Host, err = os.Hostname(); err != nil {
+		return config, err
+	}
+	if p.devices, err = s.openDevices(); err != nil {
+		return config, err
+	}
+	p.passedOver = errors.Join(s.passedOver...)
+	for _, d := range p.devices {
+		p.mine.Wires = append(p.mine.Wires, d.wire)
+	}
+	config.Card, err = json.Marshal(p.mine)
+	return config, err
+}
+
+// abandon undoes a start that has failed.
+func (p *Process) abandon(err error) error {
+	if p.mesh != nil {
+		p.mesh.Close()
+	}
+	return errors.Join(fmt.Errorf("doorbell: %w", err), closeDevices(p.devices))
+}
+
+// start builds the layers. The config needs only what differs between a job and a service.
+func (p *Process) start(config events.Config) error {
+	config.Rank, config.Job, config.Log, config.Send, config.Route = p.mesh.Rank, p.mesh.Job, p.mesh.Log, p.mesh.Send, p.deviceFor
+	for _, d := range p.devices {
+		config.Devices = append(config.Devices, d.Device)
+	}
+	p.node = events.NewNode(config)
+	first, err := p.newWorker()
+	if err != nil {
+		return errors.Join(err, p.node.Close())
+	}
+	p.shared, p.mux = events.Share(first.Worker), first.mux
+	p.tags, p.active = first.tags, am.Share(p.shared, first.messages)
+	p.world, p.memory = coll.Share(p.shared, first.world.World()), dma.New(p.shared, first.sync)
+	return nil
+}
+
+// close runs linger when only the Shared API is left.
+func (p *Process) close(linger func()) error {
+	p.closing.Do(func() {
+		err := p.node.CloseWorkers(1)
+		linger()
+		err = errors.Join(err, p.shared.Close(), p.node.Close())
+		p.mesh.Close()
+		p.closed = errors.Join(err, p.memory.Close(), closeDevices(p.devices))
+	})
+	return p.closed
+}
+
+// Rank returns this process's number: in a job, from 0; in a service, 0 for the server.
+func (p *Process) Rank() int { return p.mesh.Rank }
+
+// Host returns the name of this process's host.
+func (p *Process) Host() string { return p.mine.Host }
+
+// PeerContext returns a context that ends when that rank is lost or this process's part is
+// closed; context.Cause says why. It ties a wait that names no rank, such as a
+// receive, to the one that should end it. Such a wait first gets all that the
+// rank had sent.
+func (p *Process) PeerContext(rank int) (context.Context, error) {
+	if err := p.node.CheckRank(rank); err != nil {
+		return nil, err
+	}
+	p.mesh.Watch(rank)
+	return p.node.Peer(rank), nil
+}
+
+// Counters returns what the Shared API has done, by port and by peer. Each Worker has its own.
+func (p *Process) Counters() []events.PortCounters {
+	defer p.shared.Unlock()
+	return p.shared.Lock().Counters()
+}
