@@ -48,7 +48,7 @@ test-rig: setup-rig
 
 setup:
 	$(call apt,gcc libc6-dev qemu-user-static libibverbs-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross iproute2 nftables iputils-ping tshark \
-		ibverbs-providers ibverbs-utils perftest)
+		ibverbs-providers ibverbs-utils perftest openmpi-bin mpich slurmctld slurmd slurm-client)
 	@! command -v micromamba >/dev/null || [ -d $(DOORBELL_TEST_RDMA65)/include ] || \
 		micromamba create -y -q -p $(DOORBELL_TEST_RDMA65) -c conda-forge rdma-core=65
 

@@ -66,8 +66,8 @@ func TestBadSettingsNameTheirCause(t *testing.T) {
 		"PMI_SIZE=4;PMI_RANK=1":                       "PMI_SIZE",
 		"OMPI_COMM_WORLD_SIZE=2":                      "OMPI_COMM_WORLD_RANK",
 		"SLURM_STEP_NUM_TASKS=2;SLURM_PROCID=1":       "srun --mpi=pmi2",
-		"PMI_FD=999": "a wrapper may have closed it",
-		"PMIX_RANK=0": "PMIX_RANK is set, but that launcher is not supported", // case L1
+		"PMI_FD=999":                                  "a wrapper may have closed it",
+		"PMIX_RANK=0":                                 "PMIX_RANK is set, but that launcher is not supported", // case L1
 		job + "MASTER_ADDR=127.0.0.1:1;MASTER_PORT=2": "MASTER_PORT",
 	} {
 		t.Run(want, func(t *testing.T) {

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 )
@@ -19,6 +20,7 @@ type field struct {
 	mpirun, openMPI    string // the launcher, and our program built for it
 	mpiexec, mpich     string
 	perftest, versions string
+	openCC             []string
 }
 
 // output runs a command and returns what it printed.
@@ -48,12 +50,12 @@ func install(ctx context.Context, from string) (*field, error) {
 		from = "conda-forge"
 	}
 	f := &field{hwprobe: bin + "/hwprobe", bare: bin + "/barexdp", openMPI: bin + "/mpi-openmpi", mpich: bin + "/mpi-mpich"}
-	var openCC, mpichCC []string
+	var mpichCC []string
 	switch strings.ToLower(from) {
 	case "conda-forge":
-		openCC, mpichCC, err = f.fromConda(ctx)
+		f.openCC, mpichCC, err = f.fromConda(ctx)
 	case "debian", "":
-		openCC, mpichCC, err = f.fromDebian(ctx)
+		f.openCC, mpichCC, err = f.fromDebian(ctx)
 	default:
 		err = fmt.Errorf("-from is %q; it takes conda-forge or debian", from)
 	}
@@ -63,8 +65,8 @@ func install(ctx context.Context, from string) (*field, error) {
 	source := []string{"-O2", "-Wall", "-Wextra", "-pthread", "bench/peers/mpi.c", "-o"}
 	for _, argv := range [][]string{
 		{"go", "build", "-o", bin + "/", "./cmd/hwprobe", "./bench/barexdp"},
-		append(append(openCC, source...), f.openMPI),
-		append(append(mpichCC, source...), f.mpich),
+		slices.Concat(f.openCC, source, []string{f.openMPI}),
+		slices.Concat(mpichCC, source, []string{f.mpich}),
 	} {
 		if _, err := output(ctx, []string{"OMPI_CC=cc", "MPICH_CC=cc"}, argv...); err != nil {
 			return nil, err

@@ -27,6 +27,7 @@ type options struct {
 	time   time.Duration
 	offset int
 	mtu    int
+	memory int
 	from   string
 	chart  string
 }
@@ -51,6 +52,7 @@ func parseFlags() (o options, err error) {
 	flag.DurationVar(&o.time, "time", 200*time.Millisecond, "how long one run times its case")
 	flag.IntVar(&o.offset, "offset", 0, "shift buffers and offsets by this many bytes")
 	flag.IntVar(&o.mtu, "mtu", 1500, "of the link between two hosts")
+	flag.IntVar(&o.memory, "memory", 0, "time nothing, and measure the memory for each peer among this many ranks, from 4")
 	flag.StringVar(&o.from, "from", "", "conda-forge or debian (default: conda-forge if micromamba is there)")
 	flag.StringVar(&o.chart, "chart", "bin/ratios.svg", "where to write the chart, if anywhere")
 	flag.Parse()
@@ -76,6 +78,10 @@ func run(ctx context.Context, o options) error {
 		if field, err = install(ctx, o.from); err != nil {
 			return err
 		}
+	}
+	if o.memory > 0 {
+		fmt.Println(field.versions)
+		return field.compareMemory(ctx, os.Stdout, max(o.memory, 4))
 	}
 	if hostsRig == "" && slices.ContainsFunc(o.suites, suite.onHosts) {
 		return enterRig(ctx, o.mtu)

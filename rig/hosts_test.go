@@ -54,11 +54,8 @@ func TestHosts(t *testing.T) {
 			testproc.Skip(t, "it needs %s", program)
 		}
 	}
-	path := "PATH=" + testproc.Build(t, "cmd/hwprobe") + ":" + testjob.Must(os.Getwd()) + ":" + os.Getenv("PATH")
-	for _, c := range []struct {
-		name, flags, script, want string
-		fails                     bool
-	}{
+	path := testproc.Build(t, "cmd/hwprobe") + ":" + testjob.Must(os.Getwd())
+	for _, c := range []onHosts{
 		{name: "shm within hosts and tcp between", flags: "-hosts 3 -n 2", script: "hwprobe check --json", want: `"ranks":6,"backends":["shm","tcp"]`},
 		{name: "loss", flags: "-loss 3", want: "All is right", script: asRank + `hwprobe check
 			hosts on bridge nft list table bridge loss | grep -q 'packets [1-9].* drop'`},
@@ -95,12 +92,23 @@ func TestHosts(t *testing.T) {
 			if [ $HOST = 1 ]; then (sleep 0.3; hosts cut; sleep 0.5; hosts heal) & fi
 			hwprobe bench --case queue-lat --time 2s`},
 	} {
-		t.Run(c.name, func(t *testing.T) {
-			t.Parallel()
-			out, err := exec.Command("env", append([]string{path, "TMPDIR=" + t.TempDir(), "timeout", "-s", "KILL", "100", "./hosts"}, append(strings.Fields(c.flags), "bash", "-ec", c.script)...)...).CombinedOutput()
-			if (err != nil) != c.fails || !strings.Contains(string(out), c.want) {
-				t.Errorf("%v\n%s", err, out)
-			}
-		})
+		c.run(t, path)
 	}
+}
+
+// onHosts is a script for rig/hosts, and what it must print.
+type onHosts struct {
+	name, flags, script, want string
+	fails                     bool
+}
+
+func (c onHosts) run(t *testing.T, path string) {
+	t.Run(c.name, func(t *testing.T) {
+		t.Parallel()
+		rig := []string{"PATH=" + path + ":" + os.Getenv("PATH"), "TMPDIR=" + t.TempDir(), "timeout", "-s", "KILL", "100", "./hosts"}
+		out, err := exec.Command("env", append(rig, append(strings.Fields(c.flags), "bash", "-ec", c.script)...)...).CombinedOutput()
+		if (err != nil) != c.fails || !strings.Contains(string(out), c.want) {
+			t.Errorf("%v\n%s", err, out)
+		}
+	})
 }

@@ -28,7 +28,7 @@ const briefly = "-test.short -test.skip NeverComes|32Bits|Flood|LocalAndRemote"
 var (
 	layers = []string{"dma", "coll", "queue", "am", "tag", "events"} // the slowest first
 	brief  = each(briefly, layers...)
-	faults = each("-test.run KilledWith|NobodyIsLeft|StoppedPeer|SleepsOrComputes|IdleJob|NoAllocationPerOperation/^window_[87]", "doorbell")
+	faults = each("-test.short -test.run Service[HOW]|SurvivorsGoOn|KilledWith|NobodyIsLeft|StoppedPeer|SleepsOrComputes|IdleJob|NoAllocationPerOperation/^window_[87]", "doorbell")
 )
 
 // setting is a backend. It has flags for rig/hosts or for rig/efasim, if it runs there.

@@ -52,7 +52,7 @@ var boots = []struct{ name, flags, script string }{
 		run verbs -test.run 'AsARealNIC/one'
 		export DOORBELL_BACKEND=verbs
 		layers worker events am tag queue coll dma
-		run doorbell -test.run 'KilledWith|NobodyIsLeft|StoppedPeer|IdleJob|NoAllocationPerOperation/^window_(8|70000)$/shared'`},
+		run doorbell -test.short -test.run 'Service[HOW]|KilledWith|NobodyIsLeft|StoppedPeer|IdleJob|NoAllocationPerOperation/^window_(8|70000)$/shared'`},
 
 	// With no backend named, ranks in one guest use shm and the others verbs.
 	{"two guests with different MTUs", "-guests 2 -mtu 1500,9000", `
