@@ -15,7 +15,7 @@ type Shared struct {
 	handlers *Handlers
 }
 
-// Share returns the active messages of the Worker behind shared. Programs call doorbell.Job.Messages.
+// Share returns the active messages of the Worker behind shared. Programs call doorbell.Process.Messages.
 func Share(shared *events.Shared, h *Handlers) *Shared { return &Shared{shared, h} }
 
 // Handle is Handlers.Handle.

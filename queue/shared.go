@@ -16,7 +16,7 @@ type Queue struct {
 	queue  *WorkerQueue
 }
 
-// New creates a queue on the Worker behind shared. Programs call doorbell.Job.NewQueue.
+// New creates a queue on the Worker behind shared. Programs call doorbell.Process.NewQueue.
 func New(shared *events.Shared, mux *am.Mux, name string, config Config) (*Queue, error) {
 	shared.Lock()
 	defer shared.Unlock()
@@ -111,7 +111,7 @@ type Sender struct {
 	sender *WorkerSender
 }
 
-// Open opens a sender and waits for the queue to answer. Programs call doorbell.Job.OpenQueue.
+// Open opens a sender and waits for the queue to answer. Programs call doorbell.Process.OpenQueue.
 func Open(ctx context.Context, shared *events.Shared, mux *am.Mux, to events.Endpoint, name string) (*Sender, error) {
 	var sender *WorkerSender
 	err := shared.StartFunc(func(r *events.Request) (err error) {

@@ -19,7 +19,7 @@ type Context struct {
 	inner  *WorkerContext
 }
 
-// Share returns a context of the Worker behind shared. Programs call doorbell.Job.Tags.
+// Share returns a context of the Worker behind shared. Programs call doorbell.Process.Tags.
 func Share(shared *events.Shared, c *WorkerContext) *Context { return &Context{shared, c} }
 
 // Send returns when the message is on its way, which for a large one is after a receive has

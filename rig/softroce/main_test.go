@@ -99,7 +99,7 @@ const mixed = `
 		ip address add 198.51.100.$((HOST + 1))/24 dev eth0.7
 		DOORBELL_SL=3 ./hwprobe bench --backend afxdp --device eth0.7 --time 1ms --case put-bw/4097,tag-lat
 	END
-	unset DOORBELL_TEST_HOST
+	unset DOORBELL_TEST_HOST DOORBELL_XDP_ADDRESS
 	./hosts -pair -n 1 sh -e $TMPDIR/vlan | has 'afxdp, worker'`
 
 // beside gives mixed a network of its own.
