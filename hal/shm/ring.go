@@ -44,9 +44,11 @@ type ring struct {
 
 	// Each end sets its word before it sleeps. The other end clears it and wakes it.
 	readerAsleep, writerAsleep atomic.Uint32
-	_                          [4096 - 2*line - 8]byte
+	_                          [2*line - 8]byte
 
+	// The first cells share that page, so a link that is little used takes one page for each ring.
 	cells [ringCells * cellSize]byte
+	_     [4096 - 4*line]byte
 	bulk  [bulkSize]byte
 }
 
