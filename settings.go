@@ -63,8 +63,8 @@ func WithPeerTimeout(d time.Duration) Option { return set("DOORBELL_PEER_TIMEOUT
 // which this rank listens for control connections.
 func WithControlInterface(name string) Option { return set("DOORBELL_CONTROL_INTERFACE", name) }
 
-// WithControlPorts sets DOORBELL_CONTROL_PORTS: the TCP ports on which ranks other
-// than 0 may listen, for a firewall's sake. Each rank on a host takes one.
+// WithControlPorts sets DOORBELL_CONTROL_PORTS: the TCP ports on which ranks may listen
+// where no MASTER_PORT says, for a firewall's sake. Each rank on a host takes one.
 func WithControlPorts(first, last int) Option {
 	return set("DOORBELL_CONTROL_PORTS", fmt.Sprint(first, "-", last))
 }
