@@ -7,8 +7,10 @@ import (
 	"log/slog"
 	"net"
 	"os"
+	"runtime"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -179,4 +181,27 @@ func TestRanksDoNotNeedRank0ToStay(t *testing.T) {
 			OK(Must(r.Import(r.Ctx, key)).Put(r.Ctx, 0, []byte{1}))
 		}
 	})
+}
+
+func TestAnUnusedPeerHasNoConnection(t *testing.T) {
+	held := func() int { return len(Must(os.ReadDir("/proc/self/fd"))) + runtime.NumGoroutine() }
+	each := func(ranks int) (n int) {
+		var joined, counted sync.WaitGroup
+		joined.Add(ranks)
+		counted.Add(1)
+		before := held()
+		Run(t, ranks, func(r *Rank) {
+			if joined.Done(); r.Rank() == 0 {
+				joined.Wait()
+				n = (held() - before) / ranks
+				counted.Done()
+			}
+			counted.Wait()
+			Expect(len(r.Counters()[0].Peers) == 0, "it has links: %+v", r.Counters())
+		})
+		return n
+	}
+	if few, many := each(4), each(40); many > few+3 {
+		t.Errorf("a rank holds %d descriptors and goroutines among 4, and %d among 40", few, many)
+	}
 }

@@ -82,3 +82,16 @@ func TestAgainstTheRealPeers(t *testing.T) {
 		}
 	}
 }
+
+func TestMemoryAndCache(t *testing.T) {
+	needPeers(t)
+	t.Chdir("..")
+	var memory strings.Builder
+	f := &field{hwprobe: t.TempDir() + "/hwprobe", mpirun: "mpirun.openmpi", openCC: []string{"mpicc.openmpi"}}
+	if err := f.compareMemory(t.Context(), &memory, 4); err != nil || strings.Count(memory.String(), "KiB for each peer") != 4 {
+		t.Errorf("%v\n%s", err, &memory)
+	}
+	if out, err := output(t.Context(), nil, "go", "run", "./bench/cache", "-rounds", "1", "-time", "20ms"); err != nil || !strings.Contains(string(out), "\n65536\t8\t") {
+		t.Errorf("%v\n%s", err, out)
+	}
+}

@@ -72,7 +72,7 @@ func compare(ctx context.Context, size, rounds int, duration time.Duration) erro
 	if err != nil {
 		return err
 	}
-	defer os.RemoveAll(dir)
+	defer os.Remove(dir) //nolint:errcheck // it is empty once the listener has closed
 	listener, err := net.Listen("unix", dir+"/socket")
 	if err != nil {
 		return err

@@ -103,6 +103,17 @@ func TestAReceiverThatIsNotReadyIsLeftAlone(t *testing.T) {
 	Expect(seen == 1<<9-1, "the messages that came are %b", seen)
 }
 
+func TestRetriesAreCounted(t *testing.T) {
+	if testproc.OnModel(t, "-rnr 70") {
+		Run(t, 1, func(r *Rank) {
+			for r.Counters()[0].Retries == 0 { // or the context ends
+				OK(r.Tags(0).Send(r.Ctx, 0, 0, nil))
+				Must(r.Tags(0).Recv(r.Ctx, 0, 0, nil))
+			}
+		}, doorbell.WithBackend("efa"))
+	}
+}
+
 // The device would keep trying for an hour, and then write to the buffer.
 func TestMemoryComesBackFromAPeerThatIsCutOff(t *testing.T) {
 	if !testproc.OnModel(t, "-devices 2 -timeout 1h", "-devices 2 -timeout 1h -late-flush", "65 -devices 2 -timeout 1h -late-flush") {

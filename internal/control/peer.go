@@ -63,13 +63,19 @@ func (m *Mesh) Watch(rank int) {
 	}
 }
 
+// queue keeps frames, and does not change them.
 func (m *Mesh) queue(p *peer, frames []byte) {
 	switch {
 	case p.lost || m.closing:
 	case len(p.outbox) > maxOutbox:
 		m.lose(p, errors.New("it does not read its control connection"), true)
 	default:
-		if p.outbox = append(p.outbox, frames...); !p.writing {
+		if len(p.outbox) == 0 {
+			p.outbox = slices.Clip(frames) // so that all ranks share one table
+		} else {
+			p.outbox = append(p.outbox, frames...)
+		}
+		if !p.writing {
 			p.writing = true
 			m.routines.Go(func() { m.write(p) })
 		}
