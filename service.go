@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"sync"
+	"time"
 
 	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
@@ -115,7 +116,7 @@ func (s *Server) next() *guest {
 // Disconnect ends a client, if it is still there. Only withdrawing a region is sure to keep it out of that.
 func (s *Server) Disconnect(rank int) { s.mesh.Disconnect(rank) }
 
-// Close ends the server and disconnects its clients. It is otherwise as Job.Close, but waits for nobody.
+// Close ends the server and disconnects its clients. It is as Job.Close, but does not keep its memory for them.
 func (s *Server) Close() error { return s.close(func() {}) }
 
 // door is the Server as its control connections see it.
@@ -139,15 +140,17 @@ func (d *door) Admit(rank int, encoded []byte) error {
 
 func (d *door) Receive(rank int, msg []byte) { d.node.Receive(rank, msg) }
 
+// lastStripe is ample for a client to finish with a lock, if its connection was reset and it lives.
+const lastStripe = 100 * time.Millisecond
+
 func (d *door) Lose(rank int, reason error, died bool) {
-	d.node.Lose(rank, reason, died)
 	if g, ok := d.clients.LoadAndDelete(rank); ok {
 		d.mu.Lock()
 		g.(*guest).place.Remove()
 		d.mu.Unlock()
 	}
-	if died {
-		go d.memory.Reclaim(rank, errors.Is(reason, control.ErrEnded)) // a withdrawal may hold it up
+	if d.node.Lose(rank, reason, died); died {
+		time.AfterFunc(lastStripe, func() { d.memory.Reclaim(rank, errors.Is(reason, control.ErrEnded)) })
 	}
 }
 
@@ -187,5 +190,5 @@ func (c *Client) dial(ctx context.Context, s *settings, address string) error {
 	return c.startService()
 }
 
-// Close leaves the server. It is otherwise as Job.Close, but waits for nobody.
+// Close leaves the server. It is as Job.Close, but does not keep its memory for the server.
 func (c *Client) Close() error { return c.close(func() {}) }

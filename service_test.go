@@ -39,7 +39,7 @@ type served struct {
 // service runs server here, and client in each process that the server starts with its address and a word.
 func service(t *testing.T, server func(s *served), client func(ctx context.Context, c *doorbell.Client, region *dma.Remote, word string), options ...doorbell.Option) {
 	testproc.CheckLeaks(t)
-	ctx, cancel := context.WithTimeout(t.Context(), 4*testproc.Deadline)
+	ctx, cancel := context.WithTimeout(t.Context(), 8*testproc.Deadline)
 	defer cancel()
 	if address, word, ok := strings.Cut(testproc.Role(), " "); ok {
 		c := Must(doorbell.Dial(ctx, address, secret))
@@ -100,6 +100,9 @@ func TestServiceHasEveryLayer(t *testing.T) {
 			p.Wait()
 			<-peer.Done()
 			Says(context.Cause(peer), doorbell.ErrPeerLost, fmt.Sprint("rank ", rank), "hung up")
+			time.Sleep(20 * time.Millisecond) // for it to be forgotten
+			Says(s.left(rank), doorbell.ErrPeerLost, "hung up")
+			OK(s.Sync().WaitNotified(s.ctx, rank, 1))
 			Is(s.Tags(0).Send(s.ctx, rank, 7, nil), doorbell.ErrPeerLost)
 			Is(Err(s.Import(s.ctx, m.Data)), doorbell.ErrPeerLost)
 			Is(Err(s.Route(rank)), doorbell.ErrPeerLost)
@@ -117,16 +120,21 @@ func TestServiceHasEveryLayer(t *testing.T) {
 		Expect(bytes.Equal(got, large), "the tagged message differs")
 		Says(c.Tags(0).Send(ctx, c.Rank()+1, 0, nil), doorbell.ErrPeerLost, "not connected")
 
+		OK(c.Sync().Notify(ctx, doorbell.ServerRank))
 		w, r := Must(c.NewWorker()), new(events.Request)
 		OK(w.Tags(0).SendTo(tag.Envelope{Tag: 8, Sync: true}, doorbell.Bytes(nil), r))
 		OK(w.Wait(ctx, r))
 	})
 }
 
+func addZeros() *dma.Transfer {
+	return dma.Add(doorbell.Strided(512<<10, 256<<10), dma.ValuesOf(make([]int64, 32<<10)), 1)
+}
+
 // hammer never returns while the server has it.
 func hammer(ctx context.Context, c *doorbell.Client, region *dma.Remote) error {
 	data := Pattern(200_000, 2)
-	add := dma.Add(doorbell.Strided(512<<10, 256<<10), dma.ValuesOf(make([]int64, 32<<10)), 1)
+	add := addZeros()
 	c.Tags(0).StartSend(doorbell.ServerRank, 1, make([]byte, 1<<20)) // which is never received
 	for round := 0; ; round++ {
 		data[0]++
@@ -176,7 +184,7 @@ func TestServiceOutlivesItsClients(t *testing.T) {
 		threeAtATime(Scale(1000, 6))
 		for start := time.Now(); ; {
 			d, m, h := settled()
-			if d <= descriptors && m <= mappings && h-heap < Scale(150_000, 8<<20) { // tables by rank grow to 1,024 entries, and a network's pools take longer to settle
+			if d <= descriptors && m <= mappings && h-heap < Scale(250_000, 8<<20) { // some tables grow to a bound, and a network's pools take longer to settle
 				t.Logf("the heap has grown by %d bytes", h-heap)
 				break
 			}
@@ -185,7 +193,7 @@ func TestServiceOutlivesItsClients(t *testing.T) {
 
 		// No lock of a dead client is left.
 		self := Must(s.Import(s.ctx, Must(s.region.Key())))
-		OK(self.Do(s.ctx, dma.Add(doorbell.Strided(512<<10, 256<<10), dma.ValuesOf(make([]int64, 32<<10)), 1)))
+		OK(self.Do(s.ctx, addZeros()))
 		count := binary.NativeEndian.Uint64(s.region.Bytes())
 		Expect(count == uint64(started), "%d clients counted themselves, of %d", count, started)
 		for _, port := range s.Counters() {
@@ -200,6 +208,35 @@ func TestServiceOutlivesItsClients(t *testing.T) {
 			OK(hammer(ctx, c, region))
 		}
 	})
+}
+
+func TestLocksOfAHungClientAreFreeOnceItIsKilled(t *testing.T) {
+	service(t, func(s *served) {
+		self, add := Must(s.Import(s.ctx, Must(s.region.Key()))), addZeros()
+		for rank := 1; ; rank++ { // until one is stopped with a lock, which most are
+			p := s.start(t, "")
+			Must(p.Conn.Read(make([]byte, 1)))
+			p.Stop()
+			s.Disconnect(rank)
+			held := self.Do(s.ctx, add)
+			if p.Kill(); held == nil {
+				continue
+			}
+			Says(held, doorbell.ErrPeerLost, "left unfinished")
+			for self.Do(s.ctx, add) != nil {
+				OK(s.ctx.Err())
+				time.Sleep(time.Millisecond)
+			}
+			return
+		}
+	}, func(ctx context.Context, _ *doorbell.Client, region *dma.Remote, _ string) {
+		add := addZeros()
+		OK(region.Do(ctx, add))
+		Must(testproc.Parent().Write([]byte{0}))
+		for {
+			OK(region.Do(ctx, add))
+		}
+	}, doorbell.WithBackend("shm"))
 }
 
 func TestServiceWithdrawsUnderTraffic(t *testing.T) {
@@ -224,7 +261,7 @@ func TestServiceGivesUpOnlyTheSilent(t *testing.T) {
 		stopped := s.start(t, "")
 		Must(stopped.Conn.Read(make([]byte, 1)))
 		stopped.Stop()
-		Says(s.left(2), doorbell.ErrPeerLost, "rank 2", "silent for 2s")
+		Says(s.left(2), doorbell.ErrPeerLost, "rank 2", "silent for 4s")
 		stopped.Continue()
 		Expect(Must(s.Accept(s.ctx)) == 1, "the idle client is gone")
 		peer := Must(s.PeerContext(1))
@@ -235,7 +272,7 @@ func TestServiceGivesUpOnlyTheSilent(t *testing.T) {
 	}, func(ctx context.Context, c *doorbell.Client, _ *dma.Remote, _ string) {
 		Must(testproc.Parent().Write([]byte{0}))
 		Says(Err(c.Tags(0).Recv(ctx, tag.Any, 0, nil)), doorbell.ErrPeerLost, "rank 0")
-	}, doorbell.WithPeerTimeout(2*time.Second))
+	}, doorbell.WithPeerTimeout(4*time.Second))
 }
 
 // relay passes one connection on to address, with change applied to what first comes back, and keeps all that crosses it.

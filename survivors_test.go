@@ -2,7 +2,9 @@ package doorbell_test
 
 import (
 	"context"
+	"errors"
 	"testing"
+	"time"
 
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/coll"
@@ -51,4 +53,41 @@ func TestSurvivorsAfterACancelledCall(t *testing.T) {
 			r.Sync()
 		})
 	}
+}
+
+// Rank 3 gives the group up before rank 1 knows of it, which must hear of that all the same.
+func TestSurvivorsCancelledAtTheLastMoment(t *testing.T) {
+	Run(t, 4, func(r *Rank) {
+		w, request := Must(r.NewWorker()), new(events.Request)
+		var group *coll.WorkerGroup
+		form := func(ctx context.Context) error {
+			OK(w.Survivors(&group, request))
+			return w.Wait(ctx, request)
+		}
+		meet := func() error {
+			OK(w.Barrier(request))
+			return w.Wait(r.Ctx, request)
+		}
+		OK(errors.Join(form(r.Ctx), meet())) // so that all are connected
+		var err error
+		switch r.Rank() {
+		case 1:
+			OK(w.Survivors(&group, request))
+			time.Sleep(150 * time.Millisecond)
+			err = w.Wait(r.Ctx, request)
+		case 3:
+			err = form(r.Soon())
+			for start := time.Now(); time.Since(start) < 300*time.Millisecond; time.Sleep(time.Millisecond) {
+				w.Advance()
+			}
+		default:
+			err = form(r.Ctx)
+		}
+		for ; ; err = form(r.Ctx) {
+			if OK(r.Ctx.Err()); err == nil && group.Barrier(request) == nil && w.Wait(r.Ctx, request) == nil {
+				break
+			}
+		}
+		OK(meet())
+	})
 }

@@ -50,7 +50,7 @@ func (m *muster) start(e *Engine, mux *am.Mux) {
 	m.enrolled, m.known = make(map[int]func([]byte, error)), make(map[int]func([]byte, error))
 	m.messages.Handle(handleEnrol, m.enrol)
 	m.messages.Handle(handleKnown, m.confirm)
-	m.messages.OnLost = func(at events.Endpoint, _ error) { m.lost(at.Rank) }
+	m.messages.OnLost = func(at events.Endpoint, err error) { m.lost(at.Rank, err) }
 	m.step.OnDone = func(step *events.Request) {
 		e.worker.Enter()
 		defer e.worker.Leave()
@@ -74,7 +74,7 @@ func (e *Engine) Survivors(group **WorkerGroup, r *events.Request) error {
 	clear(m.failures)
 	if m.request, m.result, m.leader = r, group, 0; m.step.Done() {
 		m.call(handleEnrol)
-	} // or else the end of the cancelled step starts it
+	} // or else the end of a cancelled call's step goes on with it
 	return nil
 }
 
@@ -110,6 +110,7 @@ func (m *muster) call(id am.ID) {
 func (m *muster) answered(err error) {
 	switch {
 	case m.request == nil:
+		m.discard()
 	case err == nil && m.made != nil && len(m.reply) == 1:
 		*m.result, m.made = m.made, nil
 		m.end(nil)
@@ -149,15 +150,18 @@ func (m *muster) discard() {
 
 func (m *muster) end(err error) {
 	r := m.request
-	m.request, m.result = nil, nil
-	m.discard()
+	if m.request, m.result = nil, nil; m.step.Done() {
+		m.discard()
+	}
 	events.Finish(r, err)
 }
 
-// Cancel implements events.Canceler.
+// Cancel implements events.Canceler. The second call runs on, since only after it do
+// all members know the group, and so can hear that this one has given it up.
 func (m *muster) Cancel() {
-	m.end(hal.ErrCanceled)
-	m.step.Cancel()
+	if m.end(hal.ErrCanceled); m.made == nil {
+		m.step.Cancel()
+	}
 }
 
 // enrol starts the leader's part when the leader's own call comes.
@@ -189,8 +193,13 @@ func (m *muster) confirm(in *am.Message) error {
 	return nil
 }
 
-func (m *muster) lost(rank int) {
-	if m.failures[rank]++; m.awaited[rank] && (m.givenUp(rank) || m.messages.Watch(m.engine.at(rank)) != nil) {
+func (m *muster) lost(rank int, err error) {
+	if !errors.Is(err, events.ErrNotFound) { // a Worker that is late is waited for
+		m.failures[rank]++
+	}
+	if m.known[rank] != nil { // it starts again, if it lives
+		m.answer(m.known, nil)
+	} else if m.awaited[rank] && (m.givenUp(rank) || m.messages.Watch(m.engine.at(rank)) != nil) {
 		m.heard(rank, m.confirming)
 	}
 }

@@ -56,16 +56,16 @@ func guardOf(mem []byte, size int) *guard {
 // holderOf returns what a rank writes in a lock. Zero is nobody.
 func holderOf(rank int) uint64 { return uint64(rank) + 1 }
 
-// silentHolder is what a server writes in the locks of a client that it has given up.
-const silentHolder = 1<<64 - 1
+// givenUp is the bit that a server sets in the locks of a client that it has given up.
+const givenUp = 1 << 63
 
 // holderLost returns an error if that holder is gone. The lock is not taken from it, since a
 // rank that was only cut off could still write. Only their server knows which clients are gone.
 func holderLost(node *events.Node, holder uint64) error {
 	var cause error
 	switch {
-	case holder == silentHolder:
-		cause = fmt.Errorf("%w: a client has fallen silent", hal.ErrPeerLost)
+	case holder&givenUp != 0:
+		cause = fmt.Errorf("%w: its client has fallen silent or been disconnected", hal.ErrPeerLost)
 	case holder > uint64(node.Size):
 		return fmt.Errorf("%w: a lock of its region is held by no rank", hal.ErrProtocol)
 	case !node.Service || holder == holderOf(0):
@@ -78,16 +78,18 @@ func holderLost(node *events.Node, holder uint64) error {
 }
 
 // Reclaim deals with the locks that a lost client holds in this server's regions. They are free
-// again if its process has ended. Otherwise accumulates on their bytes fail until it gives them back.
+// again if its process has ended. Otherwise accumulates on their bytes fail until it gives them back or ends.
 func (m *Memory) Reclaim(rank int, ended bool) {
-	next := uint64(silentHolder)
+	holder := holderOf(rank)
+	next := holder | givenUp
 	if ended {
 		next = 0
 	}
 	for _, r := range m.allRegions() {
 		r.mu.Lock()
 		if !r.closed {
-			r.service.guard.Load().replace(holderOf(rank), next)
+			r.service.guard.Load().replace(holder, next)
+			r.service.guard.Load().replace(holder|givenUp, next)
 		}
 		r.mu.Unlock()
 	}

@@ -13,6 +13,7 @@ import (
 type notifications struct {
 	count   uint64
 	waiting waits
+	left    bool
 }
 
 // waits is a heap, with the wait for the lowest count first.
@@ -133,6 +134,16 @@ func (s *WorkerSync) notifiedBy(m *am.Message) error {
 func (s *WorkerSync) notifierLost(at events.Endpoint, err error) {
 	for n := s.notified[at.Rank]; n != nil && at == s.at(at.Rank) && len(n.waiting) > 0; {
 		n.waiting[0].finish(err)
+	}
+}
+
+// notifierLeft keeps a client's count for a while, since it may notify and leave before its server waits.
+func (s *WorkerSync) notifierLeft(at events.Endpoint) {
+	if n := s.notified[at.Rank]; n != nil && !n.left && at == s.at(at.Rank) {
+		if n.left = true; s.left.Len() == events.Remembered {
+			delete(s.notified, s.left.Pop())
+		}
+		s.left.Push(at.Rank)
 	}
 }
 

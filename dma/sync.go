@@ -22,6 +22,7 @@ type WorkerSync struct {
 	chains   fifo.Free[chain]
 
 	notified map[int]*notifications // by rank
+	left     fifo.Queue[int]        // the clients among those that have gone, oldest first
 	waits    fifo.Free[notifyWait]
 	tickets  uint64
 	homes    map[uint64]*home // the mutexes that live here, and are held or abandoned
@@ -48,11 +49,7 @@ func NewWorkerSync(mux *am.Mux) *WorkerSync {
 		s.notifierLost(at, err)
 		s.lockerLost(at, err)
 	}
-	s.worker.OnDeparture(func(at events.Endpoint) {
-		if at == s.at(at.Rank) {
-			delete(s.notified, at.Rank)
-		}
-	})
+	s.worker.OnDeparture(s.notifierLeft)
 	s.worker.OnClose(func() { s.pieces, s.movers = fifo.Free[piece]{}, fifo.Free[mover]{} }) // a window may keep s
 	return s
 }

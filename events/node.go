@@ -16,6 +16,7 @@ import (
 	"sync"
 
 	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/fifo"
 )
 
 // MaxWorkers bounds the Workers that one process creates; their numbers are not reused.
@@ -73,13 +74,15 @@ type Node struct {
 	peers   map[int]*peer
 	lost    int
 	deaths  []Death
+	gone    fifo.Queue[int] // the clients that left last
+	reasons map[int]error   // and why
 }
 
 var errJobClosed = fmt.Errorf("job: %w", hal.ErrClosed)
 
 // NewNode returns a Node with no Workers.
 func NewNode(config Config) *Node {
-	n := &Node{Config: config, born: make(chan struct{}), peers: make(map[int]*peer)}
+	n := &Node{Config: config, born: make(chan struct{}), peers: make(map[int]*peer), reasons: make(map[int]error)}
 	for _, d := range n.Devices {
 		n.wires = append(n.wires, crc32.ChecksumIEEE([]byte(d.Info().Wire)))
 	}

@@ -1,6 +1,7 @@
 package events
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,6 +17,9 @@ type peer struct {
 	meetings map[route]*meeting // the latest of each
 	live     int                // meetings that have not ended
 }
+
+// Remembered is for how many of the clients that left last a server keeps the reason and the notifications.
+const Remembered = 256
 
 var errNotConnected = errors.New("it is not connected to this process")
 
@@ -34,7 +38,7 @@ func (n *Node) peer(rank int) *peer {
 		return p
 	}
 	if p = n.newPeer(); n.Service {
-		p.lose(lossOf(rank, errNotConnected))
+		p.lose(cmp.Or(n.reasons[rank], lossOf(rank, errNotConnected)))
 	} else {
 		n.peers[rank] = p
 	}
@@ -89,6 +93,12 @@ func (n *Node) Lose(rank int, reason error, died bool) {
 	defer n.mu.Unlock()
 	err, p := lossOf(rank, reason), n.peer(rank)
 	if n.Service && rank != 0 {
+		if n.peers[rank] != nil {
+			if n.reasons[rank] = err; n.gone.Len() == Remembered {
+				delete(n.reasons, n.gone.Pop())
+			}
+			n.gone.Push(rank)
+		}
 		p.lose(err)
 		delete(n.peers, rank)
 		n.retire(p)

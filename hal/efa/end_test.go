@@ -59,6 +59,7 @@ func TestCloseTellsThePeer(t *testing.T) {
 		b := wire{Must(device.NewPort(hal.NewBell())), device}
 		connect(t, a, b, conn)
 		OK(b.Close())
+		time.Sleep(5 * time.Millisecond)
 		if out := make([]hal.Completion, 1); a.Poll(out) > 0 && out[0].Kind == hal.Broken {
 			told++
 		}

@@ -35,6 +35,7 @@ type peer struct {
 	silence  int  // heartbeats since it was heard
 	finished bool
 	lost     bool
+	watched  bool // it is a client that is lost, but whose process may still run
 }
 
 func (m *Mesh) peer(rank int) *peer {
@@ -125,6 +126,8 @@ func (m *Mesh) serve(p *peer, c net.Conn) {
 		m.drop(c)
 		p.conns = slices.DeleteFunc(slices.Clone(p.conns), func(other net.Conn) bool { return other == c })
 		switch {
+		case p.watched && !m.closing && !errors.Is(err, errLeft):
+			m.handler.Lose(p.rank, ErrEnded, true)
 		case errors.Is(err, errLeft):
 			m.lose(p, err, false)
 		case errors.Is(err, hal.ErrProtocol):
@@ -197,8 +200,8 @@ func (m *Mesh) lose(p *peer, reason error, died bool) {
 	if p.lost, p.outbox = true, nil; m.service() {
 		reason = m.dismiss(p, reason)
 	}
-	for _, c := range p.conns {
-		m.drop(c)
+	for i := 0; i < len(p.conns) && !p.watched; i++ {
+		m.drop(p.conns[i])
 	}
 	if m.closing {
 		return

@@ -144,12 +144,16 @@ func (m *Mesh) Disconnect(rank int) {
 }
 
 // dismiss forgets a peer of a service, and returns the reason in a service's words. One that
-// may be alive gets a goodbye, so that it does not take this process for ended.
+// may be alive gets a goodbye, so that it does not take this process for ended. A server
+// goes on reading, and Lose is called again if the client then ends without a goodbye of its own.
 func (m *Mesh) dismiss(p *peer, reason error) error {
 	delete(m.peers, p.rank)
 	if len(p.conns) > 0 && !p.writing {
 		_ = p.conns[0].SetWriteDeadline(time.Now().Add(time.Millisecond))
 		_, _ = p.conns[0].Write(appendFrame(nil, frameGoodbye, nil))
+	}
+	if p.watched = m.Rank == 0 && len(p.conns) > 0; p.watched {
+		_ = p.conns[0].(*net.TCPConn).CloseWrite() // a failure shows at the read
 	}
 	switch {
 	case errors.Is(reason, errEnded):
