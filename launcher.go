@@ -42,7 +42,10 @@ func (s *settings) place(ctx context.Context, c *control.Config) error {
 		return nil
 	}
 	for _, l := range launchers {
-		if s.get(l.size) != "" {
+		if size := s.get(l.size); size == "1" {
+			c.Size = 1
+			return nil
+		} else if size != "" {
 			return s.placeBy(l, c)
 		}
 	}
