@@ -29,15 +29,15 @@ test-plain: setup
 	$(GOTEST) -p 3 $(LIBRARY)
 
 # It leaves out the slowest tests, those of programs that they build themselves, and code with one goroutine.
+# The longest go first.
 test-race: setup
 	GORACE=atexit_sleep_ms=0 $(GOTEST) -p 3 -race -short -skip 'NeverComes|SuiteCanFail|ChaosKeeps|AnotherModule|Gibibyte|AtRandomMoments' \
-		. ./events ./am ./tag ./queue ./dma ./coll ./hal/...
+		./hal/afxdp ./hal/efa . ./dma ./hal/shm ./tag ./coll ./hal/tcp ./am ./queue ./events ./hal ./hal/soft ./hal/verbs
 
 test-backends: setup
 	$(GOTEST) ./rig/layers -parallel 3
 
 test-arm64: setup
-	GOARCH=arm64 go vet ./...
 	GOARCH=arm64 go test -count=1 -exec qemu-aarch64-static -run 'Ring|Copy|Combine|Rows|Conformance/one' ./hal/shm ./internal/kernel
 
 test-peers: setup-peers
@@ -61,6 +61,7 @@ setup-peers:
 lint:
 	go vet -tags rdma ./...
 	CGO_ENABLED=0 go vet ./...
+	GOARCH=arm64 go vet ./...
 	go run $(GOLANGCI_LINT) run ./...
 
 bench:

@@ -48,7 +48,7 @@ var boots = []struct{ name, flags, script string }{
 
 		unshare -m sh -c 'mount --bind /dev/null $(realpath /usr/lib/*/libibverbs.so.1); ./hwprobe list' | has 'apt-get install libibverbs1'
 
-		run verbs -test.skip 'LinkGoesDown|HostDies|AsARealNIC|Conformance/one'
+		run verbs -test.skip 'LinkGoesDown|HostDies|AsARealNIC|Conformance' # two guests run that between processes
 		run verbs -test.run 'AsARealNIC/one'
 		export DOORBELL_BACKEND=verbs
 		layers worker events am tag queue coll dma
