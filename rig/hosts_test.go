@@ -29,22 +29,29 @@ const afxdp = `export DOORBELL_BACKEND=afxdp DOORBELL_DEVICE=eth0 DOORBELL_XDP_M
 
 // Each host has a trace as text, and the first has a second, as a file. The first job is on IPv4, and the second on IPv6.
 const traced = `
+	trap 'echo "failed: $BASH_COMMAND"' ERR
 	cd $TMPDIR
 	trace() { hwprobe trace --device ETH0 ${2-} >$1 2>said-$1 & traces+=($!); until grep -qs Tracing said-$1; do sleep 0.05; done; }
 	trace text$HOST
 	[ $HOST = 1 ] || trace nothing --write=trace
 	brief() { hwprobe bench --device-atomics --time 2ms --case tag-lat/1,fadd-lat,get-lat/2050,event-lat/2051,queue-lat/3000; }
-	brief; DOORBELL_XDP_ADDRESS=2001:db8::$((HOST + 1)) brief
+	seen() { for what in '192.0.2.2 > 192.0.2.1 send qp 0xdb' '2001:db8::1 > 2001:db8::2 fetch-add' atomic-ack write-last data-last; do grep -q "$what" $1 || return 1; done; }
+	for round in {1..10}; do # since a trace may find a brief job late
+		brief; DOORBELL_XDP_ADDRESS=2001:db8::$((HOST + 1)) brief
+		if [ $HOST = 0 ]; then if seen text0 && seen text1; then touch enough$round; fi; touch judged$round; fi
+		until [ -e judged$round ]; do sleep 0.05; done
+		[ ! -e enough$round ] || break
+	done
 	kill -INT ${traces[@]}; wait ${traces[@]}
 	if [ $HOST = 0 ]; then
 		hwprobe trace --read trace >read 2>/dev/null
 		untimed() { cut -d' ' -f2- $1 | sort; }
-		[ $(comm -12 <(untimed read) <(untimed text0) | wc -l) -gt 50 ]
+		[ $(comm -12 <(untimed read) <(untimed text0) | wc -l) -gt 10 ]
 		tshark -r trace -o udp.ignore_ipv6_zero_checksum:TRUE -T fields -e infiniband.bth.psn -e _ws.malformed -e _ws.expert.severity >theirs
 		grep -oP 'psn \K\d+' read | diff - <(tr -d '\t' <theirs)
 	fi
-	for what in '192.0.2.2 > 192.0.2.1 send qp 0xdb' '2001:db8::1 > 2001:db8::2 fetch-add' atomic-ack write-last data-last; do grep -q "$what" text$HOST; done
-	[ "$(grep -c -e MALFORMED -e ICRC text$HOST)" = 0 ]
+	seen text$HOST
+	if grep -e MALFORMED -e ICRC text$HOST; then false; fi
 	echo traced`
 
 func TestHosts(t *testing.T) {

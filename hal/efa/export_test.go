@@ -17,3 +17,12 @@ func OpenBare(index int, given hal.Options) (hal.Device, error) {
 func Inspect(p hal.Port) (qp uint32, calls, handles int) {
 	return p.(*port).sends.qp.Number, p.(*port).queues.Calls, len(p.(*port).device.handles)
 }
+
+// Crash closes a bare port as the end of its process would, with no word to its peers.
+func Crash(bare hal.Port) error {
+	p := bare.(*port)
+	for _, c := range p.conns {
+		c.gone = true
+	}
+	return p.Close()
+}

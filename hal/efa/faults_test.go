@@ -58,7 +58,7 @@ func TestLatePacketsAfterARestart(t *testing.T) {
 	survivor.post(late...)
 	old.post(late...)
 	testproc.Order(t, "cut") // which returns when the model has taken them
-	OK(old.Close())
+	OK(efa.Crash(old.Port))
 	survivor.Disconnect(0)
 
 	restarted := openWire(t, 0, nil)
@@ -152,9 +152,7 @@ func TestErrorsSayWhatHappened(t *testing.T) {
 		a.post(hal.Descriptor{Conn: hal.Conn(conn), Flags: hal.SignalRemote})
 		OK(a.await(1)[0].Err)
 	}
-	testproc.Order(t, "cut") // so that its hang-up is lost
-	OK(ended.Close())
-	testproc.Order(t, "heal")
+	OK(efa.Crash(ended.Port))
 	testproc.Order(t, "cut", "efa_1")
 	for conn, want := range []string{"has stopped answering; check that its instance runs", "process has ended or closed its Worker (vendor code 9)"} {
 		a.post(hal.Descriptor{Conn: hal.Conn(conn), Flags: hal.SignalRemote})
