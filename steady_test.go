@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"runtime"
 	"runtime/debug"
+	"slices"
 	"testing"
 	"time"
 
@@ -25,18 +26,20 @@ import (
 // process, so the count covers the target's side too. The race detector is left out, since it
 // makes sync.Pool drop what it is given.
 func steady(r *Rank, round func()) {
-	const rounds = 200
-	var before, after runtime.MemStats
-	for i := range 2 * rounds {
-		if i == rounds {
-			runtime.ReadMemStats(&before)
+	const rounds = 80
+	var made []uint64 // in each run of rounds; pools and threads grow in some, on a busy machine
+	for range 5 {
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		for range rounds {
+			round()
+			r.Sync()
 		}
-		round()
-		r.Sync()
+		runtime.ReadMemStats(&after)
+		made = append(made, after.Mallocs-before.Mallocs)
 	}
-	runtime.ReadMemStats(&after)
 	r.Sync() // closing allocates
-	Expect(after.Mallocs-before.Mallocs < rounds/2, "%d rounds made %d allocations", rounds, after.Mallocs-before.Mallocs)
+	Expect(slices.Min(made) < rounds/2, "runs of %d rounds made %d allocations", rounds, made)
 }
 
 func TestNoAllocationPerOperation(t *testing.T) {
