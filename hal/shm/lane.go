@@ -17,6 +17,7 @@ type lane struct {
 
 	byConn []*end
 	ends   []*end // those that are polled
+	unused []*end // those that are not yet
 	next   int    // where Poll starts, so that a busy peer starves no other
 	armed  bool
 
@@ -34,7 +35,11 @@ type end struct {
 	conn    hal.Conn
 	refused bool // a write found no room
 
-	requests *ring // on the message lane, the ring by which the peer's requests come
+	requests *end // on the message lane, the link's other end
+
+	// used is set once either side has written. Many links carry no request, and
+	// until one does, those rings are not looked at and take no memory.
+	used atomic.Bool
 
 	// last is set once nothing more will be written to rx. The lane reports the
 	// break when it has read the rest.
@@ -75,9 +80,16 @@ func (l *lane) adopt() {
 			l.byConn = append(l.byConn, make([]*end, grow)...)
 		}
 		l.byConn[e.conn] = e
-		l.ends = append(l.ends, e)
+		l.unused = append(l.unused, e)
 	}
 	l.arrived = nil
+	l.unused = slices.DeleteFunc(l.unused, func(e *end) bool {
+		due := e.used.Load() || e.last.Load()
+		if due {
+			l.ends = append(l.ends, e)
+		}
+		return due
+	})
 }
 
 // find returns the end of a connection, or nil.
@@ -208,6 +220,7 @@ func (l *lane) Disconnect(conn hal.Conn) {
 	if e := l.find(conn); e != nil {
 		l.byConn[conn] = nil
 		l.ends = slices.DeleteFunc(l.ends, func(other *end) bool { return other == e })
+		l.unused = slices.DeleteFunc(l.unused, func(other *end) bool { return other == e })
 		l.cq.Forget(conn)
 		e.link.release()
 	}

@@ -7,7 +7,6 @@ import (
 	"net"
 	"os"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
@@ -15,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/sockets"
 )
 
 // A link has two lanes, each a ring either way. Messages have one to themselves,
@@ -37,9 +37,9 @@ type link struct {
 	raw   syscall.RawConn
 	wakes [lanes]func(fd uintptr)
 
-	failure   atomic.Pointer[error]
-	users     atomic.Int32 // lanes that have not let go
-	listening sync.WaitGroup
+	watch   sockets.Watch
+	failure atomic.Pointer[error]
+	users   atomic.Int32 // lanes that have not let go
 }
 
 const helloVersion = 1
@@ -118,20 +118,18 @@ func (l *link) open(ctx context.Context, file *os.File, h hal.Handshake) (err er
 	return nil
 }
 
-// listen turns the peer's wake-ups into rings of a lane's bell, and calls ended
-// when there will be no more. The read parks the goroutine in Go's poller.
-func (l *link) listen(bells [lanes]hal.Bell, ended func()) {
-	l.listening.Go(func() {
-		word := make([]byte, 1)
-		for {
-			if _, err := l.sock.Read(word); err != nil {
-				break
-			}
-			bells[word[0]%lanes].Ring()
-		}
+// listen calls woken for each of the peer's wake-ups, and ended when there will be no more. Neither touches the rings.
+func (l *link) listen(set *sockets.Set, woken func(lane int), ended func()) {
+	l.watch.Conn = l.sock
+	l.watch.Heard = func(word []byte) error {
+		woken(int(word[0] % lanes))
+		return nil
+	}
+	l.watch.Ended = func(error) {
 		l.fail(errGone)
 		ended()
-	})
+	}
+	set.Start(&l.watch)
 }
 
 // wake wakes the peer's lane if asleep is still set.
@@ -144,7 +142,7 @@ func (l *link) wake(lane int, asleep *atomic.Uint32) {
 // fail ends the link on both sides. The first reason stands.
 func (l *link) fail(err error) {
 	l.failure.CompareAndSwap(nil, &err)
-	_ = l.sock.Close()
+	l.watch.Close()
 }
 
 // overrule replaces the reason, for a link that was closed because of err.
@@ -154,7 +152,6 @@ func (l *link) overrule(err error) { l.failure.Store(&err) }
 func (l *link) release() {
 	l.fail(errDisconnected)
 	if l.users.Add(-1) == 0 {
-		l.listening.Wait()
 		unmap(l.mem)
 	}
 }

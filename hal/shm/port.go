@@ -140,7 +140,7 @@ func (p *port) Poll(out []hal.Completion) int {
 // asked for it since. A poll would then only wake it, to spin and arm again.
 func (p *port) responderAsleep() bool {
 	for _, e := range p.messages.ends {
-		if e.requests.readerAsleep.Load() == 0 || e.link.failure.Load() != nil {
+		if r := e.requests; r.used.Load() && r.rx.ring.readerAsleep.Load() == 0 || e.link.failure.Load() != nil {
 			return false
 		}
 	}
@@ -194,9 +194,18 @@ func (r *requests) Connect(ctx context.Context, conn hal.Conn, h hal.Handshake) 
 		return err
 	}
 	e := r.newEnd(conn, link)
-	link.listen([lanes]hal.Bell{r.messages.bell, r.bell}, func() { r.finish(e) })
+	link.listen(r.device.links, func(lane int) {
+		if lane == messageLane {
+			r.messages.bell.Ring()
+		} else if e.used.Swap(true) {
+			r.bell.Ring()
+		} else {
+			r.raise()
+		}
+	}, func() { r.finish(e) })
 	messages := r.messages.newEnd(conn, link)
-	messages.requests = e.rx.ring
+	messages.requests = e
+	messages.used.Store(true)
 	r.messages.add(messages)
 	r.add(e)
 	return nil
@@ -206,7 +215,16 @@ func (r *requests) Connect(ctx context.Context, conn hal.Conn, h hal.Handshake) 
 func (r *requests) Post(batch []hal.Descriptor) int {
 	for i := range batch {
 		d := &batch[i]
-		if e := r.find(d.Conn); e != nil && !r.write(e, uint64(d.Imm)<<32, d.Header, d.Data) {
+		e := r.find(d.Conn)
+		if e == nil {
+			continue
+		}
+		if !e.used.Load() {
+			e.used.Store(true)
+			e.tx.ring.readerAsleep.Store(1) // so that the write tells the peer to start looking
+			r.raise()
+		}
+		if !r.write(e, uint64(d.Imm)<<32, d.Header, d.Data) {
 			return i
 		}
 	}

@@ -19,6 +19,7 @@ import (
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/hal/soft"
 	"github.com/doorbell/doorbell/internal/order"
+	"github.com/doorbell/doorbell/internal/sockets"
 )
 
 // name is that of the backend and of its one device.
@@ -74,12 +75,17 @@ func (driver) Open(want string, _ hal.Options) (hal.Device, error) {
 }
 
 func open(info hal.DeviceInfo, membarrier bool) (*device, error) {
-	desk, err := newDesk(newSecret())
+	links, err := sockets.NewSet()
 	if err != nil {
 		return nil, err
 	}
+	desk, err := newDesk(newSecret())
+	if err != nil {
+		links.Close()
+		return nil, err
+	}
 	return &device{
-		info: info, desk: desk, membarrier: membarrier,
+		info: info, desk: desk, links: links, membarrier: membarrier,
 		regions: make(map[*allocated]struct{}), owners: make(map[secret]*owner),
 	}, nil
 }
@@ -87,6 +93,7 @@ func open(info hal.DeviceInfo, membarrier bool) (*device, error) {
 type device struct {
 	info       hal.DeviceInfo
 	desk       *desk
+	links      *sockets.Set
 	membarrier bool // this process takes part in order.FenceOthers
 	registered soft.Regions
 	watchers   sync.WaitGroup
@@ -141,6 +148,7 @@ func (d *device) Close() error {
 		o.lose(errDeviceClosed)
 	}
 	d.desk.close()
+	d.links.Close()
 	d.watchers.Wait()
 	return errors.Join(errs...)
 }

@@ -28,10 +28,13 @@ type port struct {
 	waiting map[*conn]struct{} // for their sends to be acknowledged
 	cq      hal.CQ
 	ready   [64]unix.EpollEvent
+	turn    uint8
+	buffer  []byte // for all connections; its messages are on loan until the next Poll
+	gather  gather
 }
 
 func (d *device) NewPort(bell hal.Bell) (hal.Port, error) {
-	p := &port{device: d, conns: make(map[hal.Conn]*conn), waiting: make(map[*conn]struct{})}
+	p := &port{device: d, conns: make(map[hal.Conn]*conn), waiting: make(map[*conn]struct{}), buffer: make([]byte, bufferSize)}
 	var err, alarmErr error
 	p.sockets, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	p.alarmFD, alarmErr = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
@@ -57,7 +60,7 @@ func (p *port) Connect(ctx context.Context, id hal.Conn, h hal.Handshake) error 
 		return err
 	}
 	defer sock.Close()
-	c := &conn{id: id, in: make([]byte, 0, 4<<10)}
+	c := &conn{id: id}
 	raw, _ := sock.SyscallConn() // the socket is open
 	_ = raw.Control(func(fd uintptr) { c.fd, err = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
 	if err != nil {
@@ -100,7 +103,7 @@ func (p *port) Post(batch []hal.Descriptor) (n int) {
 		if len(c.out) > 0 {
 			break
 		}
-		for range c.send(batch[n:]) {
+		for range c.send(&p.gather, batch[n:]) {
 			ticket := batch[n].Ticket()
 			if p.cq.Reusable(&ticket); ticket.Owed != 0 {
 				c.unacknowledged, p.waiting[c] = append(c.unacknowledged, ticket), struct{}{}
@@ -123,8 +126,10 @@ func (p *port) Poll(out []hal.Completion) int {
 	if len(p.conns) > 0 {
 		// Trying the sockets themselves would contend with the kernel for their locks.
 		n, _ := call(unix.SYS_EPOLL_PWAIT, p.sockets, p.ready[:])
-		for i := range n {
-			p.serve(p.conns[hal.Conn(p.ready[i].Fd)])
+		// Those that find no room are reported again. The start moves on, so that a busy one starves no other.
+		p.turn++
+		for i, room := 0, p.buffer; i < n && len(room) >= headerSize+maxSend; i++ {
+			room = p.serve(p.conns[hal.Conn(p.ready[(i+int(p.turn))%n].Fd)], room)
 		}
 	}
 	for c := range p.waiting {
@@ -139,14 +144,16 @@ func (p *port) Poll(out []hal.Completion) int {
 	return p.cq.Drain(out)
 }
 
-func (p *port) serve(c *conn) {
+func (p *port) serve(c *conn, room []byte) []byte {
 	if len(c.out) > 0 && c.resume() {
 		_ = p.watch(c, unix.EPOLL_CTL_MOD) // it fails once the connection has broken
 	}
-	if err := c.receive(&p.cq); err != nil && !c.broken {
+	room, err := c.receive(&p.cq, room)
+	if err != nil && !c.broken {
 		c.broken = true
 		p.cq.Push(hal.Completion{Kind: hal.Broken, Conn: c.id, Err: err})
 	}
+	return room
 }
 
 // Arm cannot sleep on an acknowledgement, for which the kernel gives no event.

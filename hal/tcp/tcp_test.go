@@ -88,7 +88,7 @@ func FuzzReceive(f *testing.F) {
 		}
 		defer unix.Close(fds[0]) //nolint:errcheck // a test's socket
 		defer unix.Close(fds[1]) //nolint:errcheck // likewise
-		c, out := &conn{fd: fds[0], in: make([]byte, 0, 16)}, make([]hal.Completion, 1)
+		c, room, out := &conn{fd: fds[0]}, make([]byte, headerSize+maxSend), make([]hal.Completion, 1)
 		var cq hal.CQ
 		var got []string
 		for err == nil {
@@ -96,7 +96,7 @@ func FuzzReceive(f *testing.F) {
 			if stream = stream[max(n, 0):]; len(stream) == 0 {
 				_ = unix.Shutdown(fds[1], unix.SHUT_WR)
 			}
-			for err = c.receive(&cq); cq.Drain(out) > 0; {
+			for _, err = c.receive(&cq, room); cq.Drain(out) > 0; {
 				got = append(got, string(out[0].Data))
 			}
 		}

@@ -21,7 +21,8 @@ const (
 	frameFinished         // to rank 0: the sender lingers
 	frameRelease          // from rank 0: every rank lingers or is gone
 
-	maxFrame = 1<<16 - 1
+	frameHead = 3
+	maxFrame  = 1<<16 - 1
 )
 
 func appendFrame(b []byte, kind byte, body []byte) []byte {
@@ -29,15 +30,23 @@ func appendFrame(b []byte, kind byte, body []byte) []byte {
 	return append(binary.LittleEndian.AppendUint16(append(b, kind), uint16(len(body))), body...)
 }
 
+func parseHead(head []byte) (kind byte, size int, err error) {
+	if head[0] > frameRelease {
+		return 0, 0, fmt.Errorf("%w: control frame of kind %d", hal.ErrProtocol, head[0])
+	}
+	return head[0], int(binary.LittleEndian.Uint16(head[1:])), nil
+}
+
 func readFrame(r io.Reader) (kind byte, body []byte, err error) {
-	var head [3]byte
+	var head [frameHead]byte
 	if _, err := io.ReadFull(r, head[:]); err != nil {
 		return 0, nil, err
 	}
-	if head[0] > frameRelease {
-		return 0, nil, fmt.Errorf("%w: control frame of kind %d", hal.ErrProtocol, head[0])
+	kind, size, err := parseHead(head[:])
+	if err != nil {
+		return 0, nil, err
 	}
-	body = make([]byte, binary.LittleEndian.Uint16(head[1:]))
+	body = make([]byte, size)
 	_, err = io.ReadFull(r, body)
-	return head[0], body, err
+	return kind, body, err
 }

@@ -17,8 +17,10 @@ import (
 
 // Join meets the other ranks at rank 0, and returns when all have come.
 func Join(ctx context.Context, config Config) (*Mesh, error) {
-	m := newMesh(config)
-	var err error
+	m, err := newMesh(config)
+	if err != nil {
+		return nil, err
+	}
 	switch {
 	case config.Size == 1:
 		m.Cards[0], m.Job = config.Card, newJobID()

@@ -1,6 +1,6 @@
 // Package control is the slow, reliable side of a job: TCP connections that
 // prove knowledge of the job's token, carry handshakes, and show who is alive.
-// Goroutines serve them, so none of this depends on the program polling.
+// A goroutine serves them, so none of this depends on the program polling.
 //
 // Every rank is connected to rank 0, which relays deaths. Other pairs connect
 // on first use. In a service, rank 0 is the server, and no client knows another.
@@ -14,6 +14,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/doorbell/doorbell/internal/sockets"
 )
 
 const (
@@ -56,10 +58,11 @@ type Mesh struct {
 	ctx       context.Context
 	stop      context.CancelFunc
 	routines  sync.WaitGroup
+	reader    *sockets.Set
 
 	mu         sync.Mutex
 	peers      map[int]*peer
-	sockets    map[net.Conn]struct{}
+	conns      map[net.Conn]*sockets.Watch // nil until it is served
 	turnedAway error
 	closing    bool
 	changed    chan struct{} // rings when a connection ends or has been written
@@ -68,14 +71,18 @@ type Mesh struct {
 	lastClient int
 }
 
-func newMesh(config Config) *Mesh {
+func newMesh(config Config) (*Mesh, error) {
+	reader, err := sockets.NewSet()
+	if err != nil {
+		return nil, err
+	}
 	m := &Mesh{
 		Config: config, Cards: make([][]byte, config.Size), addresses: make([]string, config.Size),
-		peers: make(map[int]*peer), sockets: make(map[net.Conn]struct{}),
+		peers: make(map[int]*peer), conns: make(map[net.Conn]*sockets.Watch), reader: reader,
 		changed: make(chan struct{}, 1), released: make(chan struct{}),
 	}
 	m.ctx, m.stop = context.WithCancel(context.Background())
-	return m
+	return m, nil
 }
 
 // Start begins to hear from the other ranks. Call it once, soon after Join.
@@ -167,14 +174,17 @@ func (m *Mesh) dial(ctx context.Context, rank int, address string) (net.Conn, er
 func (m *Mesh) track(c net.Conn) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.sockets[c] = struct{}{}; m.ctx.Err() != nil {
+	if m.conns[c] = nil; m.ctx.Err() != nil {
 		m.drop(c)
 	}
 }
 
 // drop closes c. The caller holds mu.
 func (m *Mesh) drop(c net.Conn) {
-	delete(m.sockets, c)
+	if w := m.conns[c]; w != nil {
+		w.Close()
+	}
+	delete(m.conns, c)
 	_ = c.Close() // all that matters has been written
 }
 
@@ -247,7 +257,7 @@ func (m *Mesh) shut() {
 		m.mu.Lock()
 	}
 	m.stop()
-	for c := range m.sockets {
+	for c := range m.conns {
 		m.drop(c)
 	}
 	m.mu.Unlock()
@@ -255,6 +265,7 @@ func (m *Mesh) shut() {
 		_ = m.listener.Close()
 	}
 	m.routines.Wait()
+	m.reader.Close()
 }
 
 func (m *Mesh) busy() bool {

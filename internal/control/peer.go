@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/sockets"
 )
 
 // beats is how many heartbeats fit in Config.Timeout.
@@ -108,7 +109,7 @@ func (m *Mesh) write(p *peer) {
 }
 
 func (m *Mesh) attach(p *peer, c net.Conn) {
-	if p.lost {
+	if p.lost || m.ctx.Err() != nil {
 		m.drop(c)
 		return
 	}
@@ -119,39 +120,53 @@ func (m *Mesh) attach(p *peer, c net.Conn) {
 }
 
 func (m *Mesh) serve(p *peer, c net.Conn) {
-	m.routines.Go(func() {
-		err := m.read(p, c)
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		m.drop(c)
-		p.conns = slices.DeleteFunc(slices.Clone(p.conns), func(other net.Conn) bool { return other == c })
-		switch {
-		case p.watched && !m.closing && !errors.Is(err, errLeft):
-			m.handler.Lose(p.rank, ErrEnded, true)
-		case errors.Is(err, errLeft):
-			m.lose(p, err, false)
-		case errors.Is(err, hal.ErrProtocol):
-			m.lose(p, err, true)
-		case len(p.conns) == 0:
-			m.lose(p, errEnded, true)
-		}
-		m.notify()
-	})
+	var partial []byte
+	w := &sockets.Watch{
+		Conn: c,
+		Heard: func(data []byte) (err error) {
+			partial, err = m.read(p, append(partial, data...))
+			return err
+		},
+		Ended: func(err error) { m.ended(p, c, err) },
+	}
+	m.conns[c] = w
+	m.reader.Start(w)
 }
 
-func (m *Mesh) read(p *peer, c net.Conn) error {
-	for {
-		kind, body, err := readFrame(c)
-		if err == nil {
-			err = m.heard(p, kind, body)
+func (m *Mesh) ended(p *peer, c net.Conn, err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.drop(c)
+	p.conns = slices.DeleteFunc(slices.Clone(p.conns), func(other net.Conn) bool { return other == c })
+	switch {
+	case p.watched && !m.closing && !errors.Is(err, errLeft):
+		m.handler.Lose(p.rank, ErrEnded, true)
+	case errors.Is(err, errLeft):
+		m.lose(p, err, false)
+	case errors.Is(err, hal.ErrProtocol):
+		m.lose(p, err, true)
+	case len(p.conns) == 0:
+		m.lose(p, errEnded, true)
+	}
+	m.notify()
+}
+
+// read acts on the whole frames of a stream, and returns the rest.
+func (m *Mesh) read(p *peer, stream []byte) ([]byte, error) {
+	for len(stream) >= frameHead {
+		kind, size, err := parseHead(stream)
+		if err != nil || len(stream) < frameHead+size {
+			return stream, err
 		}
-		if err != nil {
-			return err
+		body := stream[frameHead:][:size]
+		if err := m.heard(p, kind, body); err != nil {
+			return nil, err
 		}
-		if kind == frameMessage {
+		if stream = stream[frameHead+size:]; kind == frameMessage {
 			m.handler.Receive(p.rank, body)
 		}
 	}
+	return append([]byte(nil), stream...), nil
 }
 
 func (m *Mesh) heard(p *peer, kind byte, body []byte) error {

@@ -45,12 +45,15 @@ func (m *Mesh) service() bool { return m.Size == 0 }
 
 // Listen makes a server, which admits clients from Start on.
 func Listen(ctx context.Context, config Config, address string) (*Mesh, error) {
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+	m, err := newMesh(config)
 	if err != nil {
 		return nil, err
 	}
-	m := newMesh(config)
-	m.listener, m.Job, m.Cards = listener, newJobID(), [][]byte{config.Card}
+	if m.listener, err = new(net.ListenConfig).Listen(ctx, "tcp", address); err != nil {
+		m.shut()
+		return nil, err
+	}
+	m.Job, m.Cards = newJobID(), [][]byte{config.Card}
 	return m, nil
 }
 
@@ -97,7 +100,10 @@ func (m *Mesh) nextClient() (int, error) {
 
 // Dial makes a client. Its Rank and Timeout are then those that the server gave, and Cards holds the server's.
 func Dial(ctx context.Context, config Config, address string) (*Mesh, error) {
-	m := newMesh(config)
+	m, err := newMesh(config)
+	if err != nil {
+		return nil, err
+	}
 	c, err := m.dial(ctx, 0, address)
 	if err == nil {
 		stop := context.AfterFunc(ctx, func() { _ = c.Close() })
