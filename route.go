@@ -2,6 +2,7 @@ package doorbell
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -215,7 +216,7 @@ func (p *Process) Route(rank int) (Route, error) {
 	}
 	theirs := p.cardOf(rank)
 	if theirs == nil {
-		return Route{}, fmt.Errorf("rank %d: %w: it is not connected to this process", rank, ErrPeerLost)
+		return Route{}, cmp.Or(context.Cause(p.node.Peer(rank)), ErrPeerLost)
 	}
 	d := p.devices[choose(p.devices, theirs.Wires)]
 	route := Route{d.wire.Backend, d.Info().Name, "the fastest that both ranks have"}

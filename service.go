@@ -182,7 +182,7 @@ func (c *Client) dial(ctx context.Context, s *settings, address string) error {
 	c.cardOf = func(rank int) *card { return cards[rank] }
 	needed := make([]bool, len(c.devices))
 	for i, d := range c.devices { // memory with DeviceAtomics is only on such a NIC
-		needed[i] = i == best || d.Info().Native&(hal.CapAtomics|hal.CapCoherent) == hal.CapAtomics && choose(c.devices[i:i+1], server.Wires) == 0
+		needed[i] = i == best || d.Info().Native.AtomicsApart() && choose(c.devices[i:i+1], server.Wires) == 0
 	}
 	if err := c.keepDevices(needed); err != nil {
 		return err

@@ -113,7 +113,7 @@ func (h *Handlers) Watch(at events.Endpoint) error {
 // StartCall is Call for a layer that is already using the Worker.
 func (h *Handlers) StartCall(to events.Endpoint, id ID, header, data []byte, reply *[]byte, r *events.Request) error {
 	if r == nil {
-		return fmt.Errorf("%w: a send needs a request", hal.ErrInvalid)
+		return events.ErrNoRequest
 	}
 	if len(h.calls) == MaxCalls {
 		return fmt.Errorf("%w: %d active messages wait for their answers", hal.ErrFull, MaxCalls)

@@ -117,14 +117,12 @@ func (g *WorkerGroup) refuse(err error) error {
 	return fmt.Errorf("%w: %w", ErrBroken, err)
 }
 
-var errNoRequest = fmt.Errorf("%w: a collective needs a request", hal.ErrInvalid)
-
 func (g *WorkerGroup) start(op *operation, r *events.Request) error {
 	switch w := g.engine.worker; {
 	case g.err != nil && !w.Closed():
 		return g.err
 	case r == nil:
-		return g.refuse(errNoRequest)
+		return g.refuse(events.ErrNoRequest)
 	case g.queue.Len() == MaxPending:
 		return g.refuse(fmt.Errorf("%w: %d calls wait on the group", hal.ErrFull, MaxPending))
 	}

@@ -63,7 +63,7 @@ func (g *WorkerGroup) startAlone(call *Call, r *events.Request) error {
 	case g.err != nil:
 		return g.err
 	case r == nil:
-		return errNoRequest
+		return events.ErrNoRequest
 	case !call.kind.rooted() || call.root != g.me:
 		return fmt.Errorf("%w: rank %d cannot invite others to %s", hal.ErrInvalid, g.me, call.signature().describe(""))
 	case len(call.invite.header) > am.MaxLent:

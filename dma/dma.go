@@ -13,13 +13,11 @@ package dma
 
 import (
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
 	"sync"
 
 	"github.com/doorbell/doorbell/events"
-	"github.com/doorbell/doorbell/hal"
 )
 
 // Memory is the regions and windows of one process.
@@ -37,8 +35,6 @@ type Memory struct {
 	windows map[*Window]struct{}
 	imports sync.WaitGroup
 }
-
-var errJobClosed = fmt.Errorf("job: %w", hal.ErrClosed)
 
 // New returns an empty Memory, whose blocking calls run on shared. first is of the Worker behind that.
 func New(shared *events.Shared, first *WorkerSync) *Memory {
@@ -92,7 +88,7 @@ func (m *Memory) locked(f func()) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.closed {
-		return errJobClosed
+		return events.ErrJobClosed
 	}
 	f()
 	return nil

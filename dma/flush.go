@@ -137,7 +137,7 @@ func (v *WorkerWindow) refused(rank int, err error) {
 
 func (v *WorkerWindow) flush(rank int, r *events.Request) error {
 	if r == nil {
-		return errNoRequest
+		return events.ErrNoRequest
 	}
 	order.Fence() // for what went through mapped memory
 	if v.busy.Front() == nil && v.stray == nil && v.instant(r) {

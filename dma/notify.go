@@ -101,7 +101,7 @@ func (s *WorkerSync) WaitNotified(rank int, count uint64, r *events.Request) err
 	if err := s.worker.Node().CheckRank(rank); err != nil {
 		return err
 	} else if r == nil {
-		return errNoRequest
+		return events.ErrNoRequest
 	}
 	s.worker.Enter()
 	defer s.worker.Leave()

@@ -40,7 +40,7 @@ func (m *Memory) adopt(size int, access hal.Access, create func(hal.Device) (*ha
 	r := &Region{memory: m, devices: m.node.Devices}
 	// If a NIC's atomics are not coherent with the CPU's, ranks on this host must use that NIC too.
 	nic := slices.IndexFunc(r.devices, func(d hal.Device) bool {
-		return d.Info().Native&(hal.CapAtomics|hal.CapCoherent) == hal.CapAtomics
+		return d.Info().Native.AtomicsApart()
 	})
 	if access == hal.DeviceAtomics && nic >= 0 {
 		r.first, r.devices = nic, r.devices[nic:nic+1]

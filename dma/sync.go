@@ -1,11 +1,8 @@
 package dma
 
 import (
-	"fmt"
-
 	"github.com/doorbell/doorbell/am"
 	"github.com/doorbell/doorbell/events"
-	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/fifo"
 	"github.com/doorbell/doorbell/internal/order"
 )
@@ -54,8 +51,6 @@ func NewWorkerSync(mux *am.Mux) *WorkerSync {
 	return s
 }
 
-var errNoRequest = fmt.Errorf("%w: the call needs a request", hal.ErrInvalid)
-
 // Fence is a Flush to that rank on every window and region, and reports their errors in place of a
 // later Flush. With nothing under way it sends nothing, and ends within its call.
 func (s *WorkerSync) Fence(rank int, r *events.Request) error {
@@ -70,7 +65,7 @@ func (s *WorkerSync) FenceAll(r *events.Request) error { return s.enterFence(all
 
 func (s *WorkerSync) enterFence(rank int, r *events.Request) error {
 	if r == nil {
-		return errNoRequest
+		return events.ErrNoRequest
 	}
 	s.worker.Enter()
 	defer s.worker.Leave()
@@ -113,7 +108,7 @@ type chain struct {
 // newChain begins a call. The caller has entered the Worker.
 func (s *WorkerSync) newChain(r *events.Request, cancel func(*chain)) (*chain, error) {
 	if r == nil {
-		return nil, errNoRequest
+		return nil, events.ErrNoRequest
 	}
 	c := s.chains.Get()
 	if c == nil {

@@ -78,7 +78,11 @@ type Node struct {
 	reasons map[int]error   // and why
 }
 
-var errJobClosed = fmt.Errorf("job: %w", hal.ErrClosed)
+// Errors that the layers share.
+var (
+	ErrJobClosed = fmt.Errorf("job: %w", hal.ErrClosed)
+	ErrNoRequest = fmt.Errorf("%w: the call needs a request", hal.ErrInvalid)
+)
 
 // NewNode returns a Node with no Workers.
 func NewNode(config Config) *Node {
@@ -117,7 +121,7 @@ func (n *Node) NewWorker() (*Worker, error) {
 	defer n.mu.Unlock()
 	switch {
 	case n.ctx.Err() != nil:
-		return nil, errJobClosed
+		return nil, ErrJobClosed
 	case len(n.workers) == MaxWorkers:
 		return nil, fmt.Errorf("%w: a process can create %d Workers", hal.ErrFull, MaxWorkers)
 	}
@@ -148,7 +152,7 @@ func (n *Node) CloseWorkers(from int) error {
 // Close closes every Worker. The caller has closed any Shared.
 func (n *Node) Close() error {
 	n.mu.Lock()
-	n.stop(errJobClosed)
+	n.stop(ErrJobClosed)
 	n.mu.Unlock()
 	defer n.routines.Wait()
 	return n.CloseWorkers(0)

@@ -130,11 +130,11 @@ func (n *Node) starved() error {
 
 // retire has the Workers forget a client, if it has gone and its last meeting has ended.
 func (n *Node) retire(p *peer) {
+	if !n.Service || p.live > 0 || p.ctx.Err() == nil {
+		return
+	}
 	for r := range p.meetings {
-		if !n.Service || r.to.Rank == 0 || p.live > 0 || p.ctx.Err() == nil {
-			return
-		}
-		if r.worker < len(n.workers) && n.workers[r.worker] != nil {
+		if r.to.Rank != 0 && r.worker < len(n.workers) && n.workers[r.worker] != nil {
 			w := n.workers[r.worker]
 			w.Schedule(func() { w.forget(r) })
 		}

@@ -111,6 +111,9 @@ func (c Caps) Names() []string {
 	return names
 }
 
+// AtomicsApart reports whether the device has atomics that are not atomic with the CPU's.
+func (c Caps) AtomicsApart() bool { return c&(CapAtomics|CapCoherent) == CapAtomics }
+
 // MinInline is the least Limits.Inline that the layers above need.
 const MinInline = 1024
 

@@ -2,11 +2,9 @@ package queue
 
 import (
 	"context"
-	"fmt"
 
 	"github.com/doorbell/doorbell/am"
 	"github.com/doorbell/doorbell/events"
-	"github.com/doorbell/doorbell/hal"
 )
 
 // WorkerSender sends to one queue from a Worker.
@@ -47,7 +45,7 @@ func (s *WorkerSender) TrySend(data []byte) (err error) {
 // owns data until r is done; the message is then on its way.
 func (s *WorkerSender) StartSend(data []byte, r *events.Request) (err error) {
 	if r == nil {
-		return fmt.Errorf("%w: a send needs a request", hal.ErrInvalid)
+		return events.ErrNoRequest
 	}
 	s.worker.Enter()
 	if !events.Instant(r) || !s.stream.Inject(data) {

@@ -41,7 +41,7 @@ const (
 // begin returns a receive that is tied to r.
 func (e *Engine) begin(kind receiveKind, status *Status, r *events.Request) (*receive, error) {
 	if r == nil {
-		return nil, errNoRequest
+		return nil, events.ErrNoRequest
 	}
 	if e.receives == nil {
 		e.receives = &receive{engine: e}

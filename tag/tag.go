@@ -122,5 +122,3 @@ func (e *Engine) valid(from events.Endpoint) bool {
 func (e *Engine) errSource(from events.Endpoint) error {
 	return fmt.Errorf("%w: %v, in a job of %d ranks with up to %d Workers each", hal.ErrRange, from, e.size, events.MaxWorkers)
 }
-
-var errNoRequest = fmt.Errorf("%w: the call needs a request", hal.ErrInvalid)

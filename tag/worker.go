@@ -57,7 +57,7 @@ func (c *WorkerContext) SendTo(to Envelope, data layout.Layout, r *events.Reques
 
 func (c *WorkerContext) send(to *Envelope, data []byte, l *layout.Layout, r *events.Request) error {
 	if r == nil {
-		return errNoRequest
+		return events.ErrNoRequest
 	}
 	s, err := c.engine.dialer.To(to.To)
 	if err != nil {

@@ -37,7 +37,7 @@ func Wrap(wire hal.Device) hal.Device {
 	if d.bare.MaxTransfer < slotSize(d.bare) {
 		d.info.Native &^= oneSided
 	}
-	d.regions.deviceAtomics = d.info.Native&(hal.CapAtomics|hal.CapCoherent) == hal.CapAtomics
+	d.regions.deviceAtomics = d.info.Native.AtomicsApart()
 	inline := max(hal.MinInline, min(d.bare.MaxSend, maxRecord)-recordHeader-Overhead)
 	d.info.Limits = hal.Limits{Inline: inline, MaxSend: inline}
 	return d
