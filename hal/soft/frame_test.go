@@ -135,3 +135,39 @@ func FuzzPackets(f *testing.F) {
 		}
 	})
 }
+
+// stranger is the handshake of a peer that says those bytes.
+type stranger []byte
+
+func (s stranger) Swap(context.Context, []byte) ([]byte, error) { return s, nil }
+
+// A key says exactly what its import does. A greeting gains its peer no capability, and no packet size that would not work.
+func FuzzKeyAndGreeting(f *testing.F) {
+	d := Wrap(scripted{}).(*device)
+	region, _ := d.Register(make([]byte, 64), hal.ReadWrite)
+	f.Add(region.Key)
+	f.Add(append(region.Key[:keySize:keySize], 1, 7))
+	for _, size := range []uint32{0, 1 << 10, 1 << 31} {
+		b, _ := binary.Append(nil, binary.LittleEndian, greeting{greetingVersion, oneSided | hal.CapOrder, size, 5})
+		f.Add(b)
+	}
+	f.Fuzz(func(t *testing.T, b []byte) {
+		if r, err := d.Import(t.Context(), b); err == nil {
+			key, _ := binary.Append([]byte{keyVersion, byte(r.Access)}, binary.LittleEndian, []uint64{uint64(r.Handle.(*imported).id), r.Size})
+			if !bytes.HasPrefix(b, append(key, byte(len(b)-keySize-1))) || r.Size > hal.MaxRegion {
+				t.Errorf("it imports %d bytes with the access %v", r.Size, r.Access)
+			}
+		} else if !errors.Is(err, hal.ErrKey) || bytes.Equal(b, region.Key) {
+			t.Error(err)
+		}
+
+		var c conn
+		if err := d.greet(t.Context(), &c, stranger(b)); err == nil {
+			if b[0] != greetingVersion || c.caps&^hal.CapOrder != 0 || c.packetSize > d.bare.MaxSend || c.packetSize*packetWindow < d.info.Limits.Inline {
+				t.Errorf("it agrees to packets of %d bytes, and %v", c.packetSize, c.caps.Names())
+			}
+		} else if !errors.Is(err, hal.ErrProtocol) && !errors.Is(err, hal.ErrUnusable) {
+			t.Error(err)
+		}
+	})
+}

@@ -32,6 +32,13 @@ type offer struct {
 	Addresses []netip.Addr
 }
 
+func (o *offer) decode(b []byte) error {
+	if json.Unmarshal(b, o) != nil || len(o.Addresses) > maxAddresses {
+		return fmt.Errorf("%w: its offer makes no sense", hal.ErrProtocol)
+	}
+	return nil
+}
+
 func (d *device) meet(ctx context.Context, h hal.Handshake) (*net.TCPConn, error) {
 	var mine, theirs offer
 	_, _ = rand.Read(mine.Secret[:]) // never fails
@@ -48,8 +55,8 @@ func (d *device) meet(ctx context.Context, h hal.Handshake) (*net.TCPConn, error
 	if encoded, err = h.Swap(ctx, encoded); err != nil {
 		return nil, err
 	}
-	if json.Unmarshal(encoded, &theirs) != nil || len(theirs.Addresses) > maxAddresses {
-		return nil, fmt.Errorf("%w: its offer makes no sense", hal.ErrProtocol)
+	if err = theirs.decode(encoded); err != nil {
+		return nil, err
 	}
 	if slices.Compare(mine.Secret[:], theirs.Secret[:]) < 0 {
 		return d.dialAny(ctx, mine, theirs)

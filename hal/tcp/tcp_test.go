@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -102,6 +103,30 @@ func FuzzReceive(f *testing.F) {
 		}
 		if !errors.Is(err, wantErr) || fmt.Sprintf("%q", got) != fmt.Sprintf("%q", want) {
 			t.Errorf("got %q and %v, want %q and %v", got, err, want, wantErr)
+		}
+	})
+}
+
+// Only addresses that the peer has offered would be dialled, and only so many.
+func FuzzOffer(f *testing.F) {
+	f.Add([]byte(`{"Secret":[1,2],"Port":7,"Addresses":["192.0.2.2","2001:db8::2","127.0.0.1"]}`))
+	f.Add([]byte(`{"Addresses":["192.0.2.1"]}`))
+	f.Add([]byte(`{"Port":65536}`))
+	own := []netip.Prefix{netip.MustParsePrefix("192.0.2.1/24")}
+	f.Fuzz(func(t *testing.T, b []byte) {
+		var o offer
+		if err := o.decode(b); err != nil {
+			if !errors.Is(err, hal.ErrProtocol) {
+				t.Error(err)
+			}
+			return
+		}
+		d := new(device)
+		d.local, d.addresses = own, own
+		tries := d.candidates(o.Addresses)
+		if len(tries) > maxAddresses || len(tries) == 0 && len(o.Addresses) > 0 ||
+			slices.ContainsFunc(tries, func(a netip.Addr) bool { return !a.IsValid() || !slices.Contains(o.Addresses, a) }) {
+			t.Errorf("of %v it tries %v", o.Addresses, tries)
 		}
 	})
 }
