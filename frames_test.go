@@ -38,11 +38,12 @@ func messagesOf(script []byte) (all []hal.Completion) {
 }
 
 // stage is a device and its one port. Connection 0 delivers what the test gives it, and records
-// what is sent as a script. Connections 1 and 2 are the ends of a Worker's link to itself.
+// what is sent as a script. Connections 1 and 2 are the ends of a Worker's link to itself. After a Disconnect it carries nothing.
 type stage struct {
 	hal.Device
 	hal.Port
-	swaps int // of each Connect
+	swaps int // of connection 0's handshake
+	over  bool
 	due   []hal.Completion
 	sent  []byte
 }
@@ -51,11 +52,11 @@ func (*stage) Info() hal.DeviceInfo {
 	return hal.DeviceInfo{Wire: "stage", Limits: hal.Limits{Inline: hal.MinInline, MaxSend: hal.MinInline}}
 }
 func (s *stage) NewPort(hal.Bell) (hal.Port, error) { return s, nil }
-func (*stage) Disconnect(hal.Conn)                  {}
+func (s *stage) Disconnect(hal.Conn)                { s.over = true }
 func (*stage) Close() error                         { return nil }
 
-func (s *stage) Connect(ctx context.Context, _ hal.Conn, h hal.Handshake) (err error) {
-	for i := 0; i < s.swaps && err == nil; i++ {
+func (s *stage) Connect(ctx context.Context, id hal.Conn, h hal.Handshake) (err error) {
+	for i := 0; i < max(s.swaps, min(int(id), 1)) && err == nil; i++ {
 		_, err = h.Swap(ctx, []byte("address"))
 	}
 	return err
@@ -73,6 +74,9 @@ func (s *stage) Post(batch []hal.Descriptor) int {
 }
 
 func (s *stage) Poll(out []hal.Completion) int {
+	if s.over {
+		return 0
+	}
 	n := copy(out, s.due)
 	s.due = s.due[n:]
 	return n

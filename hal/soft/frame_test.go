@@ -61,7 +61,7 @@ func FuzzFrames(f *testing.F) {
 		_ = p.Close()
 		done := map[uint64]int{}
 		for _, c := range out[:n+p.Poll(out[n:])] {
-			if c.Kind == hal.Broken && !errors.Is(c.Err, hal.ErrProtocol) {
+			if c.Kind == hal.Broken && !errors.Is(c.Err, hal.ErrProtocol) && !errors.Is(c.Err, errGoodbye) {
 				t.Errorf("the connection broke with %v", c.Err)
 			}
 			done[c.Cookie]++
