@@ -112,6 +112,9 @@ func (s *settings) master() (host, port string, err error) {
 	if host = strings.Trim(host, "[]"); host == "" {
 		return "", "", fmt.Errorf("%w: MASTER_ADDR is not set; it names the host of rank 0", ErrInvalid)
 	}
+	if strings.ContainsAny(host, "[]") {
+		return "", "", fmt.Errorf("%w: MASTER_ADDR is %q; it takes a host, with or without a port", ErrInvalid, s.get("MASTER_ADDR"))
+	}
 	s.values["MASTER_PORT"] = cmp.Or(port, defaultPort)
 	n, err := s.number("MASTER_PORT", 1, 1<<16-1)
 	return host, strconv.Itoa(n), err

@@ -33,7 +33,7 @@ type offer struct {
 }
 
 func (o *offer) decode(b []byte) error {
-	if json.Unmarshal(b, o) != nil || len(o.Addresses) > maxAddresses {
+	if json.Unmarshal(b, o) != nil || len(o.Addresses) > maxAddresses || slices.Contains(o.Addresses, netip.Addr{}) {
 		return fmt.Errorf("%w: its offer makes no sense", hal.ErrProtocol)
 	}
 	return nil

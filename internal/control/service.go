@@ -23,6 +23,7 @@ var ErrEnded = errors.New("its process ended without closing")
 var (
 	errHungUp    = errors.New("it has hung up")
 	errDismissed = errors.New("the server has disconnected it")
+	errWelcome   = fmt.Errorf("%w: a malformed welcome", hal.ErrProtocol)
 )
 
 // Admitter is the Handler of a server.
@@ -132,11 +133,13 @@ func (m *Mesh) greet(c net.Conn) error {
 	} else if kind == frameAbort {
 		return fmt.Errorf("%w: the server says %q", hal.ErrUnusable, body)
 	}
-	if _, err = binary.Decode(body, binary.LittleEndian, &g); err != nil || kind != frameJob || g.Rank == 0 || g.Rank >= MaxRanks || g.Timeout < beats {
-		return fmt.Errorf("%w: a malformed welcome", hal.ErrProtocol)
+	if n, err := binary.Decode(body, binary.LittleEndian, &g); err != nil || n != len(body) || kind != frameJob || g.Rank == 0 || g.Rank >= MaxRanks || g.Timeout < beats {
+		return errWelcome
 	}
-	if _, body, err = readFrame(c); err != nil {
+	if kind, body, err = readFrame(c); err != nil {
 		return fmt.Errorf("%w: %w", hal.ErrPeerLost, err)
+	} else if kind != frameEntry {
+		return errWelcome
 	}
 	m.Job, m.Rank, m.Timeout, m.Cards = g.Job, int(g.Rank), g.Timeout, [][]byte{body}
 	return nil
