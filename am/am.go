@@ -19,10 +19,10 @@ import (
 
 // Limits of channels.
 const (
-	MaxID      = 512     // bytes in a channel's id
-	MaxSlot    = 1 << 30 // bytes in a message to an Inbox
-	MaxSlots   = 1 << 20 // messages that one stream may have waiting in an Inbox
-	MaxStreams = 1 << 16 // streams open from one endpoint to another
+	maxID      = 512     // bytes in a channel's id
+	maxSlot    = 1 << 30 // bytes in a message to an Inbox
+	maxSlots   = 1 << 20 // messages that one stream may have waiting in an Inbox
+	maxStreams = 1 << 16 // streams open from one endpoint to another
 	MaxBacklog = 1 << 17 // sends that wait on one stream
 
 	// MaxPrefix bounds the header of a message on a stream.
@@ -90,8 +90,8 @@ func New(w *events.Worker) *Mux {
 func (m *Mux) Worker() *events.Worker { return m.worker }
 
 func checkID(id string) error {
-	if len(id) > MaxID {
-		return fmt.Errorf("%w: an id of %d bytes, limit %d", hal.ErrTooLarge, len(id), MaxID)
+	if len(id) > maxID {
+		return fmt.Errorf("%w: an id of %d bytes, limit %d", hal.ErrTooLarge, len(id), maxID)
 	}
 	return nil
 }
@@ -115,7 +115,7 @@ type peer struct {
 // Receive implements events.Receiver.
 func (p *peer) Receive(batch []hal.Completion) (int, error) {
 	word := batch[0].Imm
-	kind, number, header := word&(1<<kindBits-1), word>>kindBits%MaxStreams, int(word>>headerShift)
+	kind, number, header := word&(1<<kindBits-1), word>>kindBits%maxStreams, int(word>>headerShift)
 	if kind == frameWhole && int(number) < len(p.sources) {
 		if s := p.sources[number]; s != nil && s.credits > 0 && s.partial == nil {
 			var n int

@@ -11,9 +11,9 @@ import (
 	"github.com/doorbell/doorbell/internal/fifo"
 )
 
-// MaxCalls bounds the sends and calls of one Worker that wait for their answers. A target
+// maxCalls bounds the sends and calls of one Worker that wait for their answers. A target
 // can thus always queue the answers.
-const MaxCalls = MaxBacklog / 2
+const maxCalls = MaxBacklog / 2
 
 // origin is the sending half of Handlers.
 type origin struct {
@@ -115,8 +115,8 @@ func (h *Handlers) StartCall(to events.Endpoint, id ID, header, data []byte, rep
 	if r == nil {
 		return events.ErrNoRequest
 	}
-	if len(h.calls) == MaxCalls {
-		return fmt.Errorf("%w: %d active messages wait for their answers", hal.ErrFull, MaxCalls)
+	if len(h.calls) == maxCalls {
+		return fmt.Errorf("%w: %d active messages wait for their answers", hal.ErrFull, maxCalls)
 	}
 	s, err := h.stream(to, header)
 	if err != nil {

@@ -36,10 +36,10 @@ func (m *Mux) NewInbox(id string, size, slots int) (*Inbox, error) {
 		return nil, fmt.Errorf("worker: %w", hal.ErrClosed)
 	case size < 0 || slots < 1:
 		return nil, fmt.Errorf("%w: %d messages of %d bytes", hal.ErrInvalid, slots, size)
-	case size > MaxSlot:
-		return nil, fmt.Errorf("%w: messages of %d bytes, limit %d", hal.ErrTooLarge, size, MaxSlot)
-	case slots > MaxSlots:
-		return nil, fmt.Errorf("%w: %d messages per sender, limit %d", hal.ErrTooLarge, slots, MaxSlots)
+	case size > maxSlot:
+		return nil, fmt.Errorf("%w: messages of %d bytes, limit %d", hal.ErrTooLarge, size, maxSlot)
+	case slots > maxSlots:
+		return nil, fmt.Errorf("%w: %d messages per sender, limit %d", hal.ErrTooLarge, slots, maxSlots)
 	case m.channels[id] != nil:
 		return nil, fmt.Errorf("%w: the name is taken", hal.ErrInvalid)
 	}

@@ -59,7 +59,7 @@ func (p *peer) fromSender(kind, number uint32, header int, data []byte) error {
 	}
 	s := p.sources[number]
 	switch {
-	case kind == frameOpen && s == nil && len(data) <= MaxID:
+	case kind == frameOpen && s == nil && len(data) <= maxID:
 		p.open(number, string(data))
 	case s == nil && kind != frameOpen: // sent before the peer heard that it was closed
 	case kind == frameBye && s.partial == nil:
@@ -150,7 +150,7 @@ type reply struct {
 }
 
 // maxReplies is more than a peer that reads them can have waiting.
-const maxReplies = 4*MaxStreams + 8*MaxBacklog
+const maxReplies = 4*maxStreams + 8*MaxBacklog
 
 func (p *peer) reply(r reply) {
 	if p.replies.Push(r); !p.sendReplies() {

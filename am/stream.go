@@ -64,7 +64,7 @@ func (m *Mux) Open(to events.Endpoint, id string, r *events.Request) (*Stream, e
 	if err := checkID(id); err != nil {
 		return nil, err
 	}
-	return m.start(to, &Stream{id: id, size: MaxSlot, eager: MaxSlot, opened: r})
+	return m.start(to, &Stream{id: id, size: maxSlot, eager: maxSlot, opened: r})
 }
 
 func (m *Mux) start(to events.Endpoint, s *Stream) (*Stream, error) {
@@ -74,8 +74,8 @@ func (m *Mux) start(to events.Endpoint, s *Stream) (*Stream, error) {
 	}
 	p := link.Receiver().(*peer)
 	if len(p.unused) == 0 {
-		if len(p.streams) == MaxStreams {
-			return nil, fmt.Errorf("%w: %d senders are open to %v", hal.ErrFull, MaxStreams, to)
+		if len(p.streams) == maxStreams {
+			return nil, fmt.Errorf("%w: %d senders are open to %v", hal.ErrFull, maxStreams, to)
 		}
 		p.unused, p.streams = append(p.unused, uint32(len(p.streams))), append(p.streams, nil)
 	}

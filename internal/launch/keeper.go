@@ -16,13 +16,13 @@ const keeperVariable = "DOORBELL_RUN_KEEPER"
 
 var isKeeper bool
 
-// Keep runs this program again as a keeper and returns its exit code, except in
+// keep runs this program again as a keeper and returns its exit code, except in
 // the keeper, where it returns that of run. Whichever of the two is killed
 // outright, the other ends the job's processes.
 //
 // The keeper has a session of its own. So a terminal's signals reach each rank
 // once, by way of this process, and rank 0 can read the terminal from its own group.
-func Keep(run func() int) (int, error) {
+func keep(run func() int) (int, error) {
 	if _, isKeeper = os.LookupEnv(keeperVariable); isKeeper {
 		_ = os.Unsetenv(keeperVariable) // the name is valid
 		return run(), nil

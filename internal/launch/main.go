@@ -37,7 +37,7 @@ func Main() int {
 	case *n < 1 || *n > MaxRanks:
 		return report(2, fmt.Errorf("-n is %d; it takes a number of ranks from 1 to %d", *n, MaxRanks))
 	}
-	return report(Keep(func() int { return report(Ranks(*n, flags.Args(), *keepGoing)) }))
+	return report(keep(func() int { return report(Ranks(*n, flags.Args(), *keepGoing)) }))
 }
 
 func report(code int, err error) int {
