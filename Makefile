@@ -13,16 +13,47 @@ endef
 # The newer rdma-core, for its headers and its libefa. Debian has the older.
 export DOORBELL_TEST_RDMA65 := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/doorbell/rdma-core-65
 
+# The tests that skip for lack of micromamba write their names here.
+export DOORBELL_TEST_SKIPS := $(CURDIR)/.cache/skipped
+
+# The tests run nft, tc and ethtool, which a user's PATH may lack.
+export PATH := $(PATH):/usr/sbin:/sbin
+
 # Some tests make namespaces, so the test programs run as root; the builds do not.
 GOTEST := DOORBELL_TEST_ALL=1 go test -count=1 -timeout 10m $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"')
 LIBRARY = $(filter-out %/bench %/rig/softroce %/rig/layers,$(shell go list ./...))
 
-.PHONY: build test test-plain test-race test-backends test-arm64 test-peers test-rig setup setup-peers setup-rig lint bench bench-softroce
+FUZZ ?= Fuzz
+FUZZ_TIME ?= 2m
+
+DESCRIBED = $(shell git describe --tags --always --dirty 2>/dev/null)
+VERSION ?= $(or $(DESCRIBED),unknown)
+RELEASE = doorbell-$(VERSION)-linux-$(shell go env GOARCH)
+
+.PHONY: build dist fuzz test test-plain test-race test-backends test-arm64 test-peers test-rig setup setup-peers setup-rig lint bench bench-softroce
 
 build:
 	go build -o bin/ ./cmd/... ./rig/efasim
 
+# Without cgo the commands would lack verbs and efa, so that takes CGO_ENABLED=0.
+dist: export CGO_ENABLED ?= 1
+dist:
+	rm -rf dist
+	go build -trimpath -buildvcs=$(if $(DESCRIBED),auto,false) -o dist/$(RELEASE)/bin/ ./cmd/...
+	cp --parents LICENSE README.md CHANGELOG.md docs/*.md docs/*.svg dist/$(RELEASE)
+	go list -deps -f '{{with .Module}}{{if not .Main}}{{.Path}} {{.Dir}}{{end}}{{else}}go {{.Root}}{{end}}' ./cmd/... | sort -u | \
+		while read -r name dir; do find "$$dir/" -maxdepth 1 \( -name 'LICEN[CS]E*' -o -name 'NOTICE*' \) \
+			-exec install -D -m 644 -t dist/$(RELEASE)/licenses/$$name {} + || exit; done
+	tar -C dist --remove-files --sort=name --owner=0 --group=0 --mode=a+rX -czf dist/$(RELEASE).tar.gz $(RELEASE)
+	cd dist && sha256sum *.tar.gz >SHA256SUMS
+
+fuzz:
+	@grep -ro --include='*_test.go' '^func Fuzz\w*' . | sed 's|/[^/]*:func||' | grep -e '$(FUZZ)' | sort | \
+		while read -r dir name; do echo "$$dir $$name"; \
+			go test $$dir -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZ_TIME) -fuzzminimizetime 2s || exit; done
+
 test: test-plain test-race test-backends test-arm64 test-peers test-rig
+	@[ ! -s $(DOORBELL_TEST_SKIPS) ] || { echo 'Skipped, wholly or in part, for lack of micromamba:'; sort -u $(DOORBELL_TEST_SKIPS); }
 
 # Many tests wait for a timeout, so more run at once than two cores would suggest.
 test-plain: setup
@@ -48,7 +79,8 @@ test-rig: setup-rig
 
 setup:
 	$(call apt,gcc libc6-dev qemu-user-static libibverbs-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross iproute2 nftables iputils-ping tshark \
-		ibverbs-providers ibverbs-utils perftest openmpi-bin mpich slurmctld slurmd slurm-client)
+		git ethtool ibverbs-providers ibverbs-utils perftest openmpi-bin mpich slurmctld slurmd slurm-client)
+	@mkdir -p $(dir $(DOORBELL_TEST_SKIPS)) && rm -f $(DOORBELL_TEST_SKIPS) && touch $(DOORBELL_TEST_SKIPS)
 	@! command -v micromamba >/dev/null || [ -d $(DOORBELL_TEST_RDMA65)/include ] || \
 		micromamba create -y -q -p $(DOORBELL_TEST_RDMA65) -c conda-forge rdma-core=65
 

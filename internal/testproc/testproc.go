@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -154,10 +155,14 @@ func Skip(t testing.TB, format string, args ...any) {
 }
 
 // SkipWithoutMicromamba is Skip for a test of what only conda-forge has. It may
-// skip on a machine without micromamba, in CI too.
+// skip on a machine without micromamba, in CI too, and then leaves its name for make test to print.
 func SkipWithoutMicromamba(t testing.TB) {
 	t.Helper()
 	if _, err := exec.LookPath("micromamba"); err != nil {
+		if list, err := os.OpenFile(os.Getenv("DOORBELL_TEST_SKIPS"), os.O_WRONLY|os.O_APPEND, 0); err == nil {
+			_, _ = fmt.Fprintf(list, "  %s: %s\n", strings.TrimSuffix(filepath.Base(os.Args[0]), ".test"), t.Name())
+			_ = list.Close()
+		}
 		t.Skip("it needs micromamba")
 	}
 	Skip(t, "it needs what make test installs with micromamba")
