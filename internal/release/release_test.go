@@ -25,9 +25,14 @@ const (
 		git -C "$CHECKOUT" --git-dir "$PWD/origin" --work-tree . add -A
 		git -C origin tag $TAG $(git -C origin -c user.name=test -c user.email=test@example.com commit-tree -m all $(git -C origin write-tree))
 	`
+
+	// isolate keeps the made-up version out of the user's module cache, from which it fills one of its own.
+	isolate = `export GOPROXY="file://$(go env GOMODCACHE)/cache/download" GONOPROXY=none GOSUMDB=off
+		export GOMODCACHE="$PWD/modules" GOFLAGS=-modcacherw
+	`
 )
 
-// shell runs a script in dir, after publish, and checks that it prints each of wants.
+// shell runs a script in dir, after publish and isolate, and checks that it prints each of wants.
 func shell(t *testing.T, dir, script string, wants ...string) {
 	t.Helper()
 	for _, program := range []string{"git", "make"} {
@@ -35,7 +40,7 @@ func shell(t *testing.T, dir, script string, wants ...string) {
 			testproc.Skip(t, "it needs %s", program)
 		}
 	}
-	cmd := exec.CommandContext(t.Context(), "sh", "-exc", publish+script)
+	cmd := exec.CommandContext(t.Context(), "sh", "-exc", publish+isolate+script)
 	cmd.Dir, cmd.Env = dir, append(slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "GIT_") }),
 		"GIT_CONFIG_GLOBAL="+dir+"/gitconfig", "GIT_CONFIG_NOSYSTEM=1", "GIT_ALLOW_PROTOCOL=file", "GOWORK=off", "MAKEFLAGS=",
 		"DOORBELL_BACKEND=shm", "MODULE="+module, "TAG="+version, "CHECKOUT="+Must(filepath.Abs("../..")))
@@ -45,11 +50,10 @@ func shell(t *testing.T, dir, script string, wants ...string) {
 	}
 }
 
-// The module cache is its own, and is filled from the user's. With -trimpath, the build cache serves whatever the folder.
+// With -trimpath, the build cache serves whatever the folder.
 func TestAModuleThatRequiresIt(t *testing.T) {
 	shell(t, t.TempDir(), `git config --global "url.file://$PWD/origin.insteadOf" https://$MODULE
-		export GOPROXY="file://$(go env GOMODCACHE)/cache/download" GOPRIVATE=$MODULE GONOPROXY=$MODULE GOSUMDB=off
-		export GOMODCACHE="$PWD/modules" GOFLAGS='-modcacherw -trimpath -buildvcs=false'
+		export GOPRIVATE=$MODULE GONOPROXY=$MODULE GOFLAGS="$GOFLAGS -trimpath -buildvcs=false"
 		mkdir user; cd user
 		cp "$CHECKOUT/examples/hello/main.go" .
 		go mod init example.com/user
