@@ -23,19 +23,18 @@ export PATH := $(PATH):/usr/sbin:/sbin
 GOTEST := DOORBELL_TEST_ALL=1 go test -count=1 -timeout 10m $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"')
 LIBRARY = $(filter-out %/bench %/rig/softroce %/rig/layers,$(shell go list ./...))
 
-FUZZ ?= Fuzz
-FUZZ_TIME ?= 2m
+.PHONY: build test test-plain test-race test-backends test-arm64 test-peers test-rig setup setup-peers setup-rig lint bench bench-softroce
+
+build:
+	go build -o bin/ ./cmd/... ./rig/efasim
 
 DESCRIBED = $(shell git describe --tags --always --dirty 2>/dev/null)
 VERSION ?= $(or $(DESCRIBED),unknown)
 RELEASE = doorbell-$(VERSION)-linux-$(shell go env GOARCH)
 
-.PHONY: build dist fuzz test test-plain test-race test-backends test-arm64 test-peers test-rig setup setup-peers setup-rig lint bench bench-softroce
+.PHONY: dist fuzz
 
-build:
-	go build -o bin/ ./cmd/... ./rig/efasim
-
-# Without cgo the commands would lack verbs and efa, so that takes CGO_ENABLED=0.
+# With no C compiler, go would quietly leave verbs and efa out.
 dist: export CGO_ENABLED ?= 1
 dist:
 	rm -rf dist
@@ -46,6 +45,9 @@ dist:
 			-exec install -D -m 644 -t dist/$(RELEASE)/licenses/$$name {} + || exit; done
 	tar -C dist --remove-files --sort=name --owner=0 --group=0 --mode=a+rX -czf dist/$(RELEASE).tar.gz $(RELEASE)
 	cd dist && sha256sum *.tar.gz >SHA256SUMS
+
+FUZZ ?= Fuzz
+FUZZ_TIME ?= 2m
 
 fuzz:
 	@grep -ro --include='*_test.go' '^func Fuzz\w*' . | sed 's|/[^/]*:func||' | grep -e '$(FUZZ)' | sort | \
