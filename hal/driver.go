@@ -56,22 +56,28 @@ type DeviceInfo struct {
 	Wire string
 
 	// Unusable says why the device cannot be opened here, and Advice what mends
-	// that. Both are empty for a usable device.
+	// that. Both are empty for a usable device. Reject sets them.
 	Unusable, Advice string
 
-	Ports []PortInfo
+	// These four are for hwprobe, which adds what the kernel knows of a device of that name.
+	Findings   []Finding
+	Ports      []PortInfo
+	Firmware   string
+	Capacities map[string]uint64 // such as "max_qp", by the names that the device's own tools use
 
 	// Native is what the device does itself. The rest is done in software.
 	Native Caps
 	Limits Limits
 }
 
-// PortInfo describes a physical port. Nil means unknown.
+// PortInfo describes a physical port. Nil, or an MTU of zero, means unknown.
 type PortInfo struct {
 	Number   int
 	State    string // "active", "down" and so on; empty if unknown
 	RateGbps *float64
 	GIDIndex *int
+
+	MTU, MaxMTU int // of a packet's payload
 
 	// RNR counts the times that a message found no receive buffer, and was sent again.
 	RNR *uint64

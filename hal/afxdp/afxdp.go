@@ -16,10 +16,12 @@ import (
 	"strings"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/hal/soft"
+	"github.com/doorbell/doorbell/internal/memlock"
 	"github.com/doorbell/doorbell/internal/rcwire"
 	"github.com/doorbell/doorbell/internal/roce"
 	"github.com/doorbell/doorbell/internal/sysfs"
@@ -44,7 +46,7 @@ type iface struct {
 }
 
 const (
-	grantRights = "run it as root, or setcap cap_net_admin,cap_net_raw,cap_bpf,cap_perfmon,cap_ipc_lock+ep PROGRAM"
+	grantRights = "setcap cap_net_admin,cap_net_raw,cap_bpf,cap_perfmon,cap_ipc_lock+ep PROGRAM"
 	newerKernel = "use Linux 5.18 or later, built with CONFIG_XDP_SOCKETS and CONFIG_BPF_SYSCALL"
 )
 
@@ -54,12 +56,18 @@ func interfaces(o options) (all []iface, err error) {
 	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
 		return nil, fmt.Errorf("listing the interfaces: %w", err)
 	}
-	lack, advice := missing()
+	// Asking for each interface's in turn would list all addresses as many times.
+	listed, _ := netlink.AddrList(nil, netlink.FAMILY_ALL) // an interface without one says so
+	addresses := make(map[int][]netlink.Addr)
+	for _, a := range listed {
+		addresses[a.LinkIndex] = append(addresses[a.LinkIndex], a)
+	}
+	lack := missing()
 	for _, l := range links {
 		if l.Attrs().EncapType == "ether" && len(l.Attrs().HardwareAddr) == 6 {
-			i := describe(l, o)
-			if i.info.Unusable == "" {
-				i.info.Unusable, i.info.Advice = lack, advice
+			i := describe(l, addresses[l.Attrs().Index], o)
+			if lack.Code != "" {
+				i.info.Reject(lack.Code, lack.Cause, lack.Advice)
 			}
 			all = append(all, i)
 		}
@@ -67,8 +75,8 @@ func interfaces(o options) (all []iface, err error) {
 	return all, nil
 }
 
-// missing returns what this process lacks for any interface, and what mends that.
-func missing() (lack, advice string) {
+// missing returns what this process lacks for any interface, or the zero Finding.
+func missing() hal.Finding {
 	const needed = 1<<unix.CAP_NET_ADMIN | 1<<unix.CAP_NET_RAW | 1<<unix.CAP_BPF
 	var caps [2]unix.CapUserData
 	_ = unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0]) // or else it has none
@@ -77,21 +85,21 @@ func missing() (lack, advice string) {
 		have |= 1 << unix.CAP_BPF
 	}
 	if have&needed != needed {
-		return "it needs CAP_NET_ADMIN, CAP_NET_RAW and CAP_BPF", grantRights
+		return hal.Finding{Code: "no-rights", Cause: "it needs root, or CAP_NET_ADMIN, CAP_NET_RAW and CAP_BPF", Advice: grantRights}
 	}
 	fd, err := unix.Socket(unix.AF_XDP, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return "no AF_XDP socket can be made: " + err.Error(), newerKernel + "; in a container, allow AF_XDP"
+		return hal.Finding{Code: "no-xdp", Cause: "no AF_XDP socket can be made: " + err.Error(), Advice: newerKernel + "; in a container, allow AF_XDP"}
 	}
 	_ = unix.Close(fd) // it was never used
-	return "", ""
+	return hal.Finding{}
 }
 
-func describe(l netlink.Link, o options) iface {
+func describe(l netlink.Link, addresses []netlink.Addr, o options) iface {
 	i := iface{link: l.Attrs(), carrier: l.Attrs().Index, vlan: -1}
 	name := i.link.Name
 	i.info = hal.DeviceInfo{
-		Name: name, Ports: []hal.PortInfo{{Number: 1, State: "active", RateGbps: sysfs.InterfaceRate("/sys", name)}},
+		Name: name, Ports: []hal.PortInfo{{Number: 1, State: "active", RateGbps: sysfs.InterfaceRate(sysfs.Live, name)}},
 		Native: hal.CapOrder | hal.CapStrict | hal.CapPut | hal.CapGet | hal.CapEvents | hal.CapAtomics | hal.CapCoherent,
 		Limits: hal.Limits{MaxSend: rcwire.FrameSize, MaxTransfer: roce.MaxMessage, Pack: 512},
 	}
@@ -99,28 +107,43 @@ func describe(l netlink.Link, o options) iface {
 	if tagged {
 		i.carrier, i.vlan = i.link.ParentIndex, vlan.VlanId
 	}
-	i.address = chooseAddress(l, o.address)
+	i.address = chooseAddress(addresses, o.address)
 	i.info.Wire = rcwire.RoCE(netip.AddrFrom16(i.address.As16()), true)
-	switch {
+	i.info.Ports[0].MTU = roce.MTU(i.link.MTU, i.address)
+	switch word := hal.ShellWord(name); {
 	case i.link.Flags&net.FlagRunning == 0:
-		i.info.Ports[0].State, i.info.Unusable, i.info.Advice = "down", "it is down", "bring it up, and check its cable"
+		i.info.Ports[0].State = "down"
+		i.info.Reject("port-down", "it is down", "ip link set dev "+word+" up  # and check the cable")
 	case i.link.MasterIndex != 0:
-		i.info.Unusable, i.info.Advice = "it is a member of a bridge, a bond or a VRF", "name the bridge or the bond instead"
+		i.info.Reject("unsupported", "it is a member of a bridge, a bond or a VRF", "name the bridge or the bond instead")
 	case tagged && (vlan.VlanProtocol != netlink.VLAN_PROTOCOL_8021Q || i.link.NetNsID >= 0):
-		i.info.Unusable, i.info.Advice = "it is no 802.1Q VLAN of an interface in this namespace", "use one that is, or its parent"
+		i.info.Reject("unsupported", "it is no 802.1Q VLAN of an interface in this namespace", "use one that is, or its parent")
 	case !i.address.IsValid() && o.address.IsValid():
-		i.info.Unusable, i.info.Advice = fmt.Sprintf("it does not have the address %v", o.address), "unset "+hal.Variable(addressOption)
+		i.info.Reject("setting", fmt.Sprintf("it does not have the address %v", o.address), "unset "+hal.Variable(addressOption))
 	case !i.address.IsValid():
-		i.info.Unusable, i.info.Advice = "it has no address", "give it one"
-	case roce.MTU(i.link.MTU, i.address) == 0:
-		i.info.Unusable, i.info.Advice = fmt.Sprintf("its MTU of %d is too small", i.link.MTU), "raise it to 1500"
+		i.info.Reject("no-address", "it has no address", "ip address add ADDRESS/PREFIX dev "+word)
+	case i.info.Ports[0].MTU == 0:
+		i.info.Reject("mtu", fmt.Sprintf("its MTU of %d is too small for RoCE", i.link.MTU), "ip link set dev "+word+" mtu 1500")
 	}
 	return i
 }
 
+// diagnosed adds what may have passed by the time that the device is opened, and so is left for Open to refuse.
+func (i iface) diagnosed() hal.DeviceInfo {
+	const least, mostForQueue = 4 << 20, 10 << 20
+	i.info.Findings = append(i.info.Findings, memlock.Findings(least, uint64(i.link.NumRxQueues)*mostForQueue)...)
+	if xdp := i.link.Xdp; xdp != nil && xdp.Attached {
+		mode := map[uint32]string{nl.XDP_ATTACHED_SKB: "generic", nl.XDP_ATTACHED_HW: "offload"}[xdp.AttachMode]
+		i.info.Findings = append(i.info.Findings, hal.Finding{
+			Code: "xdp-program", Fatal: true, Cause: fmt.Sprintf("an XDP program is attached, with the id %d", xdp.ProgId),
+			Advice: fmt.Sprintf("ip link set dev %s xdp%s off  # or stop the process that holds it", hal.ShellWord(i.info.Name), mode),
+		})
+	}
+	return i.info
+}
+
 // chooseAddress returns the one that is wanted, or else the one that the verbs backend would choose.
-func chooseAddress(l netlink.Link, want netip.Addr) netip.Addr {
-	addresses, _ := netlink.AddrList(l, netlink.FAMILY_ALL) // it may just have gone
+func chooseAddress(addresses []netlink.Addr, want netip.Addr) netip.Addr {
 	var port sysfs.RDMAPort
 	for _, a := range addresses {
 		if ip, ok := netip.AddrFromSlice(a.IP.To16()); ok && a.Flags&unix.IFA_F_TENTATIVE == 0 && (!want.IsValid() || want == ip.Unmap()) {
@@ -138,7 +161,7 @@ func (driver) Probe(given hal.Options) (infos []hal.DeviceInfo, err error) {
 	}
 	all, err := interfaces(o)
 	for _, i := range all {
-		infos = append(infos, i.info)
+		infos = append(infos, i.diagnosed())
 	}
 	return infos, err
 }
@@ -187,11 +210,11 @@ func advise(err error, name string) string {
 	case errors.Is(err, xsk.ErrOtherProgram):
 		return "; it has been left alone: stop what attached it, or use another interface"
 	case errors.Is(err, unix.EPERM), errors.Is(err, unix.EACCES):
-		return "; " + grantRights + "; the rights of a user namespace are not enough"
+		return "; run it as root, or " + grantRights + "; the rights of a user namespace are not enough"
 	case errors.Is(err, xsk.ErrAttach):
 		return "; try " + hal.Variable(modeOption) + "=generic, or a smaller MTU"
 	case errors.Is(err, unix.ENOBUFS), errors.Is(err, unix.ENOMEM):
-		return fmt.Sprintf("; raise ulimit -l, or use fewer queues: ethtool -L %s combined 4", name)
+		return fmt.Sprintf("; raise ulimit -l, or use fewer queues: ethtool -L %s combined 4", hal.ShellWord(name))
 	case errors.Is(err, unix.EBUSY):
 		return "; another program has an AF_XDP socket there"
 	}

@@ -3,7 +3,6 @@
 package efa
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,6 +14,7 @@ import (
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/hal/soft"
 	"github.com/doorbell/doorbell/internal/ibv"
+	"github.com/doorbell/doorbell/internal/memlock"
 	"github.com/doorbell/doorbell/internal/rcwire"
 )
 
@@ -44,14 +44,23 @@ type handle struct {
 	users int
 }
 
-func (a *adapter) try() {
-	d, err := a.openBare(options{})
-	if err != nil {
-		a.info.Unusable, a.info.Advice = err.Error(), cmp.Or(ibv.Advice(err), "install rdma-core 28 or later, as AWS's EFA installer does")
-		return
+// try opens each device, to learn whether that works and what it can do.
+func try(adapters []adapter, o options) {
+	all, limit := ibv.List(), memlock.Findings(uint64(o.receiveBuffers)*(8<<10), memlock.Unbounded)
+	defer all.Close()
+	for i := range adapters {
+		a := &adapters[i]
+		a.info.Findings = append(a.info.Findings, limit...)
+		if context, err := all.Open(a.info.Name); err != nil {
+			ibv.Reject(&a.info, a.file, err)
+		} else if d, err := a.adopt(context, o); err != nil {
+			a.info.Reject("no-provider", err.Error(), "install rdma-core 28 or later, as AWS's EFA installer does")
+		} else {
+			a.info = d.info
+			context.Describe(&a.info)
+			_ = d.Close() // nothing came from it
+		}
 	}
-	a.info = d.info
-	_ = d.Close() // nothing came from it
 }
 
 func (a *adapter) open(o options) (hal.Device, error) {
@@ -62,11 +71,17 @@ func (a *adapter) open(o options) (hal.Device, error) {
 	return soft.Wrap(d), nil
 }
 
-func (a *adapter) openBare(o options) (d *device, err error) {
-	d = &device{adapter: *a, options: o, handles: make(map[[16]byte]*handle)}
-	if d.context, err = ibv.Open(a.info.Name); err != nil {
+func (a *adapter) openBare(o options) (*device, error) {
+	opened, err := ibv.Open(a.info.Name)
+	if err != nil {
 		return nil, err
 	}
+	return a.adopt(opened, o)
+}
+
+// adopt closes opened if it fails.
+func (a *adapter) adopt(opened *ibv.Context, o options) (*device, error) {
+	d := &device{adapter: *a, options: o, context: opened, handles: make(map[[16]byte]*handle)}
 	d.alive, d.die = context.WithCancelCause(context.Background())
 	link, err := d.context.Port(1)
 	if err == nil {

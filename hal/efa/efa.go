@@ -39,15 +39,16 @@ func parseOptions(given hal.Options) (options, error) {
 type adapter struct {
 	info hal.DeviceInfo
 	gid  [16]byte
+	file string
 }
 
 // adapters returns those near this process first.
 func adapters() []adapter {
 	var near, far []adapter
-	for _, d := range sysfs.RDMADevices("/sys") {
-		a := adapter{info: d.Info()}
+	for _, d := range sysfs.RDMADevices(sysfs.Live) {
+		a := adapter{info: d.Info(), file: d.File}
 		if a.info.Wire = "efa"; len(d.Ports) == 0 || len(d.Ports[0].GIDs) == 0 {
-			a.info.Unusable, a.info.Advice = "it has no address", "see what dmesg says of the efa driver"
+			a.info.Reject("no-gid", "port 1 has no GID", "dmesg | grep efa  # to see why")
 		} else {
 			a.gid = d.Ports[0].GIDs[0].Address.As16()
 		}
@@ -63,17 +64,17 @@ func adapters() []adapter {
 var errNone = errors.New("this host has no EFA device; on EC2, attach an interface of the type EFA to an instance that supports it, and load the efa module")
 
 func (driver) Probe(given hal.Options) (infos []hal.DeviceInfo, err error) {
-	if _, err := parseOptions(given); err != nil {
+	o, err := parseOptions(given)
+	if err != nil {
 		return nil, err
 	}
-	for _, a := range adapters() {
-		if a.info.Unusable == "" {
-			a.try()
-		}
-		infos = append(infos, a.info)
-	}
-	if len(infos) == 0 {
+	all := adapters()
+	if len(all) == 0 {
 		return nil, errNone
+	}
+	try(all, o)
+	for _, a := range all {
+		infos = append(infos, a.info)
 	}
 	return infos, nil
 }

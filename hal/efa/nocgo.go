@@ -10,8 +10,10 @@ import (
 
 var errNoCgo = errors.New("libefa is C, and this program was built without cgo")
 
-func (a *adapter) try() {
-	a.info.Unusable, a.info.Advice = errNoCgo.Error(), "build it with CGO_ENABLED=1"
+func try(adapters []adapter, _ options) {
+	for i := range adapters {
+		adapters[i].info.Reject("no-library", errNoCgo.Error(), "build it with CGO_ENABLED=1")
+	}
 }
 
 func (*adapter) open(options) (hal.Device, error) { return nil, errNoCgo }

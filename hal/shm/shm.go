@@ -50,13 +50,13 @@ func probe() hal.DeviceInfo {
 	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	namespace, nsErr := os.Readlink("/proc/thread-self/ns/net")
 	if err = errors.Join(err, nsErr); err != nil {
-		info.Unusable, info.Advice = "cannot tell which host this is: "+err.Error(), "mount /proc"
+		info.Reject("no-proc", "cannot tell which host this is: "+err.Error(), "mount -t proc proc /proc")
 		return info
 	}
 	info.Wire = name + "/" + strings.TrimSpace(string(boot)) + "/" + namespace
 	file, err := newMemfd("probe", 0)
 	if err != nil {
-		info.Unusable, info.Advice = err.Error(), "allow memfd_create in the seccomp profile"
+		info.Reject("no-rights", err.Error(), "allow memfd_create in the seccomp profile")
 		return info
 	}
 	_ = file.Close() // nothing was written

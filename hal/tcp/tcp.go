@@ -7,6 +7,7 @@ package tcp
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -15,6 +16,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/vishvananda/netlink"
 
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/hal/soft"
@@ -49,9 +52,21 @@ func nics() ([]nic, error) {
 	if err != nil {
 		return nil, err
 	}
+	// Asking each interface in turn would list all addresses as many times.
+	listed, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
+	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+		return nil, err
+	}
+	addresses := make(map[int][]netip.Prefix)
+	for _, a := range listed {
+		// A link-local address means nothing without the peer's name for the link.
+		if p, err := netip.ParsePrefix(a.IPNet.String()); err == nil && (p.Addr().Is4() || !p.Addr().IsLinkLocalUnicast()) {
+			addresses[a.LinkIndex] = append(addresses[a.LinkIndex], p)
+		}
+	}
 	all := []nic{{info: hal.DeviceInfo{Name: anyInterface}}}
 	for _, i := range interfaces {
-		all = append(all, describe(i))
+		all = append(all, describe(i, addresses[i.Index]))
 	}
 	slices.SortStableFunc(all[1:], func(a, b nic) int { return cmp.Compare(b.gbps, a.gbps) })
 	for i := range all {
@@ -60,12 +75,12 @@ func nics() ([]nic, error) {
 		all[0].addresses = append(all[0].addresses, n.addresses...)
 	}
 	if len(all[0].addresses) == 0 {
-		all[0].info.Unusable, all[0].info.Advice = "no interface is up", "ip link set lo up"
+		all[0].info.Reject("port-down", "no interface is up", "ip link set lo up")
 	}
 	return all, nil
 }
 
-func describe(i net.Interface) nic {
+func describe(i net.Interface, addresses []netip.Prefix) nic {
 	n := nic{info: hal.DeviceInfo{Name: i.Name, Ports: []hal.PortInfo{{Number: 1, State: "active"}}}}
 	speed, _ := os.ReadFile("/sys/class/net/" + i.Name + "/speed") // not every interface has one
 	if mbps, _ := strconv.Atoi(strings.TrimSpace(string(speed))); mbps > 0 {
@@ -73,18 +88,10 @@ func describe(i net.Interface) nic {
 		n.info.Ports[0].RateGbps = new(n.gbps)
 	}
 	if i.Flags&net.FlagRunning == 0 {
-		n.info.Ports[0].State, n.info.Unusable, n.info.Advice = "down", "it is down", "bring it up, and check its cable"
-		return n
-	}
-	addresses, _ := i.Addrs() // it may just have gone
-	for _, a := range addresses {
-		// A link-local address means nothing without the peer's name for the link.
-		if p, err := netip.ParsePrefix(a.String()); err == nil && (p.Addr().Is4() || !p.Addr().IsLinkLocalUnicast()) {
-			n.addresses = append(n.addresses, p)
-		}
-	}
-	if len(n.addresses) == 0 {
-		n.info.Unusable, n.info.Advice = "it has no address", "give it one"
+		n.info.Ports[0].State = "down"
+		n.info.Reject("port-down", "it is down", "ip link set dev "+hal.ShellWord(i.Name)+" up  # and check the cable")
+	} else if n.addresses = addresses; len(addresses) == 0 {
+		n.info.Reject("no-address", "it has no address", "ip address add ADDRESS/PREFIX dev "+hal.ShellWord(i.Name))
 	}
 	return n
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/hal/soft"
 	"github.com/doorbell/doorbell/internal/ibv"
+	"github.com/doorbell/doorbell/internal/memlock"
 	"github.com/doorbell/doorbell/internal/rcwire"
 )
 
@@ -35,17 +36,27 @@ type device struct {
 	watchdog sync.WaitGroup
 }
 
-// try opens the device, to learn whether that works and what it can do.
-func try(c *candidate) {
-	context, err := ibv.Open(c.info.Name)
-	if err != nil {
-		c.reject(ibv.Advice(err), "%v", err)
-		return
+// try opens each device, to learn whether that works and what it can do.
+func try(candidates []candidate, o options) {
+	all, limit := ibv.List(), memlock.Findings(uint64(o[receiveBuffers])*rcwire.FrameSize, memlock.Unbounded)
+	defer all.Close()
+	for i := range candidates {
+		c := &candidates[i]
+		if c.iWARP {
+			continue
+		}
+		c.info.Findings = append(c.info.Findings, limit...)
+		context, err := all.Open(c.info.Name)
+		if err != nil {
+			ibv.Reject(&c.info, c.file, err)
+			continue
+		}
+		context.Describe(&c.info)
+		if c.info.Native = caps(context.Attr); !context.Attr.SharedQueues {
+			c.info.Reject("unsupported", "it has no shared receive queues", "")
+		}
+		_ = context.Close() // nothing came from it
 	}
-	if c.info.Native = caps(context.Attr); !context.Attr.SharedQueues {
-		c.reject("", "it has no shared receive queues")
-	}
-	_ = context.Close() // nothing came from it
 }
 
 func caps(a ibv.DeviceAttr) hal.Caps {

@@ -14,7 +14,7 @@ import (
 	"github.com/doorbell/doorbell/internal/sysfs"
 )
 
-func init() { hal.Register(driver{root: "/sys"}) }
+func init() { hal.Register(driver{root: sysfs.Live}) }
 
 type driver struct {
 	root string
@@ -33,43 +33,37 @@ func (driver) Info() hal.DriverInfo {
 
 // candidate is a device, with the port and the address that it would use.
 type candidate struct {
-	info           hal.DeviceInfo
-	port           sysfs.RDMAPort
-	gid            sysfs.GID
-	near, software bool
-}
-
-func (c *candidate) reject(advice, format string, args ...any) {
-	c.info.Unusable, c.info.Advice = fmt.Sprintf(format, args...), advice
+	info                  hal.DeviceInfo
+	port                  sysfs.RDMAPort
+	gid                   sysfs.GID
+	file                  string
+	near, software, iWARP bool
 }
 
 // choose picks the first active port and its best GID, unless the options name others.
 func choose(d sysfs.RDMADevice, o options) candidate {
-	c := candidate{info: d.Info(), near: d.Near, software: d.Software}
+	c := candidate{info: d.Info(), file: d.File, near: d.Near, software: d.Software, iWARP: d.IWARP}
 	ports := slices.DeleteFunc(slices.Clone(d.Ports), func(p sysfs.RDMAPort) bool { return o[port] != unset && p.Number != o[port] })
-	active := slices.IndexFunc(ports, func(p sysfs.RDMAPort) bool { return p.State == "active" })
-	switch {
-	case d.IWARP:
-		c.reject("", "it speaks iWARP, and not InfiniBand or RoCE")
+	if d.IWARP {
 		return c
-	case len(ports) == 0:
-		c.reject("unset "+hal.Variable(settings[port].Name), "it has no port %d", max(1, o[port]))
-		return c
-	case active < 0:
-		c.reject("check its cable, its interface, and on InfiniBand the subnet manager", "port %d is %s", ports[0].Number, cmp.Or(ports[0].State, "in an unknown state"))
+	} else if len(ports) == 0 {
+		c.info.Reject("setting", fmt.Sprintf("it has no port %d", max(1, o[port])), "unset "+hal.Variable(settings[port].Name))
 		return c
 	}
-	c.port = ports[active]
+	c.port = ports[max(0, slices.IndexFunc(ports, func(p sysfs.RDMAPort) bool { return p.State == "active" }))]
 	gid, found := c.port.BestGID()
-	if o[gidIndex] != unset {
-		i := slices.IndexFunc(c.port.GIDs, func(g sysfs.GID) bool { return g.Index == o[gidIndex] })
-		if i < 0 {
-			c.reject("unset "+hal.Variable(settings[gidIndex].Name), "port %d has no GID at index %d", c.port.Number, o[gidIndex])
-			return c
-		}
+	i := slices.IndexFunc(c.port.GIDs, func(g sysfs.GID) bool { return g.Index == o[gidIndex] })
+	switch fault := d.Fault(c.port); {
+	case fault.Fatal:
+		c.info.Reject(fault.Code, fault.Cause, fault.Advice)
+	case !found:
+		c.info.Reject("no-gid", fmt.Sprintf("port %d has no GID that can be read", c.port.Number), "mount /sys")
+	case i >= 0:
 		gid = c.port.GIDs[i]
-	} else if !found {
-		c.reject("give its interface an IP address", "port %d has no GID", c.port.Number)
+	case o[gidIndex] != unset:
+		c.info.Reject("setting", fmt.Sprintf("port %d has no GID at index %d", c.port.Number, o[gidIndex]), "unset "+hal.Variable(settings[gidIndex].Name))
+	}
+	if c.info.Unusable != "" {
 		return c
 	}
 	c.gid, c.info.Wire = gid, rcwire.RoCE(gid.Address, gid.RoCEv2)
@@ -113,15 +107,12 @@ func (d driver) Probe(given hal.Options) (infos []hal.DeviceInfo, err error) {
 			err = errEFA(device.Name)
 			continue
 		}
-		c := choose(device, o)
-		if c.info.Unusable == "" {
-			try(&c)
-		}
-		candidates = append(candidates, c)
+		candidates = append(candidates, choose(device, o))
 	}
 	if len(candidates) == 0 {
 		return nil, err
 	}
+	try(candidates, o)
 	for _, c := range slices.SortedStableFunc(slices.Values(candidates), order) {
 		infos = append(infos, c.info)
 	}

@@ -83,20 +83,27 @@ struct db_ah;
 struct db_context;
 
 struct db_device_attr {
-	char _fw_ver_and_guids[80];
+	char fw_ver[64];
+	uint64_t _guids[2];
 	uint64_t max_mr_size;
 	uint32_t _page_size_and_ids[5];
 	int max_qp;
 	int max_qp_wr;
-	uint32_t _flags_and_sges[4];
+	uint32_t _flags;
+	int max_sge;
+	int _max_sge_rd;
+	int max_cq;
 	int max_cqe;
-	int _max_mr_and_pd[2];
+	int max_mr;
+	int max_pd;
 	int max_qp_rd_atom;
 	int _max_ee_and_res_rd_atom[2];
 	int max_qp_init_rd_atom;
 	int _max_ee_init_rd_atom;
 	int atomic_cap;
-	int _other_objects[11];
+	int _other_objects[8];
+	int max_ah;
+	int _fmrs[2];
 	int max_srq;
 	int max_srq_wr;
 	int _rest[3];
@@ -104,7 +111,7 @@ struct db_device_attr {
 
 struct db_port_attr {
 	int state;
-	int _max_mtu;
+	int max_mtu;
 	int active_mtu;
 	int _gids_and_flags[2];
 	uint32_t max_msg_sz;

@@ -45,13 +45,14 @@ func failed(call string, errno error) error {
 	return os.NewSyscallError(call, cmp.Or[error](errno, unix.EINVAL))
 }
 
-// ErrNoProvider is wrapped when the library does not list a device that the kernel has.
-var ErrNoProvider = errors.New("libibverbs has no provider or no device file for it")
+// errNoProvider says that the library does not list a device that the kernel has.
+var errNoProvider = errors.New("libibverbs has no provider or no device file for it")
 
 // Context is an open device with one protection domain.
 type Context struct {
 	Attr    DeviceAttr
 	name    string
+	queried C.struct_db_device_attr
 	context *C.struct_db_context
 	pd      *C.struct_db_pd
 	events  *watcher
@@ -65,36 +66,50 @@ type DeviceAttr struct {
 	Atomics, CoherentAtomics, SharedQueues bool
 }
 
-// Advice returns what mends a failure of Open, if that is known.
-func Advice(err error) string {
-	switch {
-	case Load() != nil:
-		return "apt-get install libibverbs1 ibverbs-providers"
-	case errors.Is(err, ErrNoProvider):
-		return "apt-get install ibverbs-providers; in a container, pass /dev/infiniband in"
-	case errors.Is(err, os.ErrPermission):
-		return "chmod a+rw /dev/infiniband/uverbs*"
-	}
-	return ""
-}
-
 // Open opens a device by name.
 func Open(name string) (*Context, error) {
-	if err := Load(); err != nil {
-		return nil, err
+	all := List()
+	defer all.Close()
+	return all.Open(name)
+}
+
+// Devices is those that the library has found. Each search takes as long as there are devices.
+type Devices struct {
+	list   **C.struct_db_device
+	byName map[string]*C.struct_db_device
+	err    error
+}
+
+// List searches for devices. If that fails, Open says so.
+func List() (all Devices) {
+	if all.err = Load(); all.err != nil {
+		return all
 	}
 	var n C.int
 	list, errno := C.db_get_device_list(&n)
 	if list == nil {
-		return nil, failed("ibv_get_device_list", errno)
+		return Devices{err: failed("ibv_get_device_list", errno)}
 	}
-	defer C.db_free_device_list(list)
+	all.list, all.byName = list, make(map[string]*C.struct_db_device)
 	for _, device := range unsafe.Slice(list, n) {
-		if C.GoString(C.db_get_device_name(device)) == name {
-			return open(device, name)
-		}
+		all.byName[C.GoString(C.db_get_device_name(device))] = device
 	}
-	return nil, ErrNoProvider
+	return all
+}
+
+// Open opens one of them.
+func (all Devices) Open(name string) (*Context, error) {
+	if all.byName[name] == nil {
+		return nil, cmp.Or(all.err, errNoProvider)
+	}
+	return open(all.byName[name], name)
+}
+
+// Close frees the list. Open devices stay so.
+func (all Devices) Close() {
+	if all.list != nil {
+		C.db_free_device_list(all.list)
+	}
 }
 
 func open(device *C.struct_db_device, name string) (*Context, error) {
@@ -107,6 +122,7 @@ func open(device *C.struct_db_device, name string) (*Context, error) {
 	if err := check("ibv_query_device", C.db_query_device(context, &a)); err != nil {
 		return nil, errors.Join(err, c.Close())
 	}
+	c.queried = a
 	c.Attr = DeviceAttr{
 		MaxRegion: uint64(a.max_mr_size), MaxSends: int(a.max_qp_wr), MaxReceives: int(a.max_srq_wr), MaxCompletions: int(a.max_cqe),
 		MaxReadsOut: int(a.max_qp_init_rd_atom), MaxReadsIn: int(a.max_qp_rd_atom),
@@ -133,7 +149,7 @@ func (c *Context) Close() (err error) {
 type PortAttr struct {
 	Active, Ethernet, NeedsGRH bool
 	LID                        uint16
-	MTU, MaxMessage            int
+	MTU, MaxMTU, MaxMessage    int
 	partitions                 int
 }
 
@@ -144,7 +160,7 @@ func (c *Context) Port(number int) (PortAttr, error) {
 	return PortAttr{
 		Active: a.state == C.DB_PORT_ACTIVE, Ethernet: a.link_layer == C.DB_LINK_LAYER_ETHERNET,
 		NeedsGRH: a.flags&C.DB_QPF_GRH_REQUIRED != 0, LID: uint16(a.lid),
-		MTU: 256 << max(0, a.active_mtu-C.DB_MTU_256), MaxMessage: int(a.max_msg_sz), partitions: int(a.pkey_tbl_len),
+		MTU: 256 << max(0, a.active_mtu-C.DB_MTU_256), MaxMTU: 256 << max(0, a.max_mtu-C.DB_MTU_256), MaxMessage: int(a.max_msg_sz), partitions: int(a.pkey_tbl_len),
 	}, err
 }
 

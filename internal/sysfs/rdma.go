@@ -1,87 +1,108 @@
-// Package sysfs reads what the kernel says of RDMA devices, from /sys or a saved
-// copy. Whatever cannot be read is unknown, never an error or a zero.
 package sysfs
 
 import (
 	"cmp"
 	"math/big"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
+)
 
-	"github.com/doorbell/doorbell/hal"
+const (
+	rdmaClass  = "class/infiniband"
+	verbsClass = "class/infiniband_verbs"
 )
 
 // RDMADevice is one entry of class/infiniband.
 type RDMADevice struct {
 	Name     string
+	File     string // in /dev/infiniband; empty without the module ib_uverbs
 	EFA      bool
 	IWARP    bool
 	Software bool // the kernel plays the NIC, on a plain interface
 	Near     bool // some of its CPUs are this process's
 	Ports    []RDMAPort
+
+	dir string
 }
 
 // RDMAPort is a physical port.
 type RDMAPort struct {
 	Number    int
 	State     string // in lower case
+	Physical  string // such as "LinkUp" or "Polling"
 	LinkLayer string // "InfiniBand" or "Ethernet"
+	LID       *int
 	RateGbps  *float64
 	RNR       *uint64 // how often a message found no receive buffer, at either end
 	GIDs      []GID   // the entries in use
+	NoGID     bool    // the table can be read, and has none
+	Interface string  // that of the best GID, or else of the same port
+
+	dir string
 }
 
 // GID is an entry of a port's address table.
 type GID struct {
-	Index   int
-	Address netip.Addr
-	RoCEv2  bool
+	Index     int
+	Address   netip.Addr
+	RoCEv2    bool
+	Type      string // as the kernel names it
+	Interface string
 }
 
 // RDMADevices lists the devices under root, by name.
 func RDMADevices(root string) (devices []RDMADevice) {
-	class := filepath.Join(root, "class/infiniband")
-	entries, _ := os.ReadDir(class) // a host without RDMA has no such folder
-	for _, e := range entries {
-		dir := filepath.Join(class, e.Name())
+	files := make(map[string]string)
+	for _, file := range names(root, verbsClass) {
+		files[read(filepath.Join(root, verbsClass, file), "ibdev")] = file
+	}
+	for _, name := range folders(root, rdmaClass) {
+		dir := filepath.Join(root, rdmaClass, name)
 		// Amazon's vendor id, and the ids of its EFA generations.
-		d := RDMADevice{Name: e.Name(), EFA: strings.HasPrefix(read(dir, "device/modalias"), "pci:v00001D0Fd0000EFA") ||
+		d := RDMADevice{Name: name, File: files[name], dir: dir, EFA: strings.HasPrefix(read(dir, "device/modalias"), "pci:v00001D0Fd0000EFA") ||
 			read(dir, "device/vendor") == "0x1d0f" && strings.HasPrefix(read(dir, "device/device"), "0xefa")}
 		d.Software = read(dir, "parent") != ""
 		d.IWARP, d.Near = strings.HasSuffix(read(dir, "node_type"), "RNIC") && !d.EFA, near(read(dir, "device/local_cpus"))
-		for _, n := range numbered(filepath.Join(dir, "ports")) {
-			d.Ports = append(d.Ports, readPort(filepath.Join(dir, "ports", strconv.Itoa(n)), n))
+		for _, n := range numbered(dir, "ports") {
+			d.Ports = append(d.Ports, d.readPort(n))
 		}
 		devices = append(devices, d)
 	}
 	return devices
 }
 
-func readPort(dir string, number int) RDMAPort {
-	_, state, _ := strings.Cut(read(dir, "state"), ": ") // as in "4: ACTIVE"
-	p := RDMAPort{Number: number, State: strings.ToLower(state), LinkLayer: read(dir, "link_layer")}
-	rate, _, _ := strings.Cut(read(dir, "rate"), " ") // as in "400 Gb/sec (4X NDR)"
-	if gbps, err := strconv.ParseFloat(rate, 64); err == nil && gbps >= 0 && gbps < 1e9 {
-		p.RateGbps = &gbps
+func (d RDMADevice) readPort(n int) RDMAPort {
+	dir := filepath.Join(d.dir, "ports", strconv.Itoa(n))
+	p := RDMAPort{
+		Number: n, State: strings.ToLower(label(read(dir, "state"))), Physical: label(read(dir, "phys_state")),
+		LinkLayer: read(dir, "link_layer"), LID: number(dir, "lid"), RateGbps: leading(read(dir, "rate")), dir: dir,
 	}
 	// The names that rxe and mlx5 give it.
 	for _, name := range []string{"send_rnr_err", "rcvd_rnr_err", "out_of_buffer", "rnr_nak_retry_err"} {
-		if n, err := strconv.ParseUint(read(dir, "hw_counters/"+name), 10, 64); err == nil {
+		if n := count(dir, "hw_counters/"+name); n != nil {
 			p.RNR = cmp.Or(p.RNR, new(uint64))
-			*p.RNR += n
+			*p.RNR += *n
 		}
 	}
-	for _, i := range numbered(filepath.Join(dir, "gids")) {
+	for _, i := range numbered(dir, "gids") {
 		name := strconv.Itoa(i)
 		address, err := netip.ParseAddr(read(dir, "gids/"+name))
 		if b := address.As16(); err == nil && [8]byte(b[8:]) != [8]byte{} { // a prefix alone is an empty entry
-			p.GIDs = append(p.GIDs, GID{i, address, read(dir, "gid_attrs/types/"+name) == "RoCE v2"})
+			kind := read(dir, "gid_attrs/types/"+name)
+			p.GIDs = append(p.GIDs, GID{i, address, kind == "RoCE v2", kind, read(dir, "gid_attrs/ndevs/"+name)})
+		}
+		p.NoGID = p.NoGID || err == nil
+	}
+	best, found := p.BestGID()
+	p.NoGID, p.Interface = p.NoGID && !found, cmp.Or(best.Interface, read(d.dir, "parent"))
+	for _, name := range names(d.dir, "device/net") {
+		if index := number(d.dir, "device/net/"+name+"/dev_port"); p.Interface == "" && *cmp.Or(index, new(int)) == n-1 {
+			p.Interface = name
 		}
 	}
 	return p
@@ -119,26 +140,13 @@ func (d RDMADevice) Backend() string {
 	return "verbs"
 }
 
-// Info returns what sysfs knows of a hal.DeviceInfo.
-func (d RDMADevice) Info() hal.DeviceInfo {
-	info := hal.DeviceInfo{Name: d.Name}
-	for _, p := range d.Ports {
-		port := hal.PortInfo{Number: p.Number, State: p.State, RateGbps: p.RateGbps, RNR: p.RNR}
-		if gid, ok := p.BestGID(); ok {
-			port.GIDIndex = &gid.Index
-		}
-		info.Ports = append(info.Ports, port)
-	}
-	return info
+// Identity returns the version of the device's firmware, its model and its GUID.
+func (d RDMADevice) Identity() (firmware, model, guid string) {
+	return read(d.dir, "fw_ver"), strings.TrimSpace(read(d.dir, "hca_type") + " " + read(d.dir, "board_id")), read(d.dir, "node_guid")
 }
 
-// InterfaceRate returns a network interface's speed in Gb/s, or nil.
-func InterfaceRate(root, name string) *float64 {
-	if mbps, _ := strconv.Atoi(read(filepath.Join(root, "class/net", name), "speed")); mbps > 0 {
-		return new(float64(mbps) / 1000)
-	}
-	return nil
-}
+// Card returns the hardware that the device is part of.
+func (d RDMADevice) Card() Card { return CardAt(filepath.Join(d.dir, "device")) }
 
 // near takes a mask of CPUs: groups of hexadecimal digits, the highest first.
 func near(mask string) bool {
@@ -153,21 +161,4 @@ func near(mask string) bool {
 		}
 	}
 	return false
-}
-
-func read(dir, name string) string {
-	b, _ := os.ReadFile(filepath.Join(dir, name))
-	return strings.TrimSpace(string(b))
-}
-
-// numbered returns the numbers that name a folder's entries, in order.
-func numbered(dir string) (numbers []int) {
-	entries, _ := os.ReadDir(dir)
-	for _, e := range entries {
-		if n, err := strconv.Atoi(e.Name()); err == nil {
-			numbers = append(numbers, n)
-		}
-	}
-	slices.Sort(numbers)
-	return numbers
 }
