@@ -23,16 +23,16 @@ import (
 // other's. Later ranks get nothing.
 func (t *trial) expose(n int) (mine []byte, theirs *dma.Remote, err error) {
 	rank := t.job.Rank()
-	if n += t.offset; rank > 1 {
-		n = t.offset
+	if n += t.Offset; rank > 1 {
+		n = t.Offset
 	}
-	if !t.registered {
+	if !t.Registered {
 		win, err := t.job.NewWindowWith(t.ctx, n, t.access())
 		if err != nil {
 			return nil, nil, err
 		}
 		t.cleanUp = append(t.cleanUp, func() error { return win.Close(t.ctx) })
-		return win.Bytes()[t.offset:], win.At(rank ^ 1), nil
+		return win.Bytes()[t.Offset:], win.At(rank ^ 1), nil
 	}
 	region, err := t.job.Register(make([]byte, n), t.access())
 	if err != nil {
@@ -50,11 +50,11 @@ func (t *trial) expose(n int) (mine []byte, theirs *dma.Remote, err error) {
 		return nil, nil, err
 	}
 	t.cleanUp = append(t.cleanUp, theirs.Close, region.Close)
-	return region.Bytes()[t.offset:], theirs, nil
+	return region.Bytes()[t.Offset:], theirs, nil
 }
 
 func (t *trial) access() hal.Access {
-	if t.deviceAtomics {
+	if t.DeviceAtomics {
 		return doorbell.DeviceAtomics
 	}
 	return doorbell.ReadWrite
@@ -86,8 +86,8 @@ func (t *trial) puts() error { return t.stream(true) }
 func (t *trial) gets() error { return t.stream(false) }
 
 func (t *trial) stream(put bool) error {
-	depth, size, base := t.depth(), t.size, t.offset
-	t.ops = depth * t.goroutines
+	depth, size, base := t.depth(), t.size, t.Offset
+	t.ops = depth * t.Goroutines
 	buf, remote, err := t.transfer(t.ops, put)
 	if remote == nil {
 		return err
@@ -146,8 +146,8 @@ func (t *trial) putLatency() error {
 	t.loop = func(n int) (err error) {
 		for ; n > 0 && err == nil; n-- {
 			if t.worker == nil {
-				err = remote.Put(t.ctx, t.offset, buf)
-			} else if err = view.Put(t.offset, buf, r); err == nil {
+				err = remote.Put(t.ctx, t.Offset, buf)
+			} else if err = view.Put(t.Offset, buf, r); err == nil {
 				err = t.worker.Wait(t.ctx, r)
 			}
 		}
@@ -165,8 +165,8 @@ func (t *trial) getLatency() error {
 	t.loop = func(n int) (err error) {
 		for ; n > 0 && err == nil; n-- {
 			if t.worker == nil {
-				err = remote.Get(t.ctx, t.offset, buf)
-			} else if err = view.Get(t.offset, buf, r); err == nil {
+				err = remote.Get(t.ctx, t.Offset, buf)
+			} else if err = view.Get(t.Offset, buf, r); err == nil {
 				err = t.worker.Wait(t.ctx, r)
 			}
 		}
@@ -245,7 +245,7 @@ func (t *trial) eventLatency() error {
 		t.loop = func(n int) (err error) {
 			for turn := 0; turn < 2*n && err == nil; turn++ {
 				if (turn%2 == 0) == first {
-					err = remote.PutEvent(t.ctx, t.offset, buf, event.ID())
+					err = remote.PutEvent(t.ctx, t.Offset, buf, event.ID())
 				} else {
 					event.Rearm(1)
 					err = event.Wait(t.ctx)
@@ -264,7 +264,7 @@ func (t *trial) eventLatency() error {
 	t.loop = func(n int) (err error) {
 		for turn := 0; turn < 2*n && err == nil; turn++ {
 			if (turn%2 == 0) == first {
-				err = view.PutEvent(t.offset, buf, event.ID(), nil)
+				err = view.PutEvent(t.Offset, buf, event.ID(), nil)
 			} else {
 				event.Rearm(1)
 				err = event.Wait(t.ctx)
@@ -277,7 +277,7 @@ func (t *trial) eventLatency() error {
 
 // lineLatency uses the library only to share memory. It shows how far apart the two cores are.
 func (t *trial) lineLatency() error {
-	t.benchFlags = &benchFlags{duration: min(t.duration, 30*time.Millisecond)}
+	t.plan = &plan{Time: min(t.Time, 30*time.Millisecond)}
 	mine, remote, err := t.expose(8)
 	if err != nil || t.job.Rank() > 1 {
 		return err

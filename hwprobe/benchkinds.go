@@ -37,7 +37,7 @@ var benchKinds = []benchKind{
 	{"acc-int64-bw", gigabytes, anySize, accumulates[int64](false), "likewise"},
 	{"acc-complex64-bw", gigabytes, anySize, accumulates[complex64](false), "likewise"},
 	{"acc-complex128-bw", gigabytes, anySize, accumulates[complex128](false), "likewise"},
-	{"strided-bw", gigabytes, blockSize, strided(true, blocks), "a put into 1,024 blocks of that size, two sizes apart, flushed"},
+	{"strided-bw", gigabytes, blockSize, strided(true, blocks), "a put into 1,024 blocks of that size, two sizes apart"},
 	{"strided3-bw", gigabytes, blockSize, strided(true, 16, 8, 8), "the same, under 3 levels"},
 	{"strided8-bw", gigabytes, blockSize, strided(true, 4, 4, 2, 2, 2, 2, 2, 2), "the same, under 8 levels"},
 	{"vector-bw", gigabytes, blockSize, (*trial).vector, "the same, as a list of pieces"},
@@ -53,7 +53,7 @@ var benchKinds = []benchKind{
 	{"tag-rate", megaops, anySize, (*trial).tagWindows, "tagged messages, 64 to an answer"},
 	{"tag-bw", gigabytes, anySize, (*trial).tagWindows, "the same, as bandwidth"},
 	{"tag-deep", megaops, anySize, (*trial).tagDeep, "as many receives as the size, matched in reverse"},
-	{"wake-lat", microseconds, noSize, (*trial).wakeLatency, "from a send until a sleeping receiver runs; needs one clock"},
+	{"wake-lat", microseconds, noSize, (*trial).wakeLatency, "from a send until a sleeper runs; needs one clock"},
 	{"barrier", nanoseconds, noSize, (*trial).barriers, "a barrier of all ranks"},
 	{"allreduce", nanoseconds, anySize, (*trial).allreduces, "a sum of float64 over all ranks"},
 	{"broadcast", nanoseconds, anySize, (*trial).broadcasts, "a broadcast to all ranks, from the first two in turn"},
@@ -76,7 +76,7 @@ func describeKinds() string {
 }
 
 // payload returns n bytes of heap that the case moves, at the trial's offset.
-func (t *trial) payload(n int) []byte { return pattern(n+t.offset, 1)[t.offset:] }
+func (t *trial) payload(n int) []byte { return pattern(n+t.Offset, 1)[t.Offset:] }
 
 // verify has the case fail unless got holds the payload at its end.
 func (t *trial) verify(got func() []byte, n int) {
@@ -90,11 +90,11 @@ func (t *trial) verify(got func() []byte, n int) {
 
 // together runs f in each of the trial's goroutines.
 func (t *trial) together(f func(goroutine int) error) error {
-	if t.goroutines == 1 {
+	if t.Goroutines == 1 {
 		return f(0)
 	}
 	var all sync.WaitGroup
-	errs := make([]error, t.goroutines)
+	errs := make([]error, t.Goroutines)
 	for g := range errs {
 		all.Go(func() { errs[g] = f(g) })
 	}

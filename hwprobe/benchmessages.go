@@ -12,7 +12,7 @@ import (
 
 // sink returns n bytes of heap for the case to fill with the payload, which is checked.
 func (t *trial) sink(n int) []byte {
-	buf := make([]byte, n+t.offset)[t.offset:]
+	buf := make([]byte, n+t.Offset)[t.Offset:]
 	t.verify(func() []byte { return buf }, n)
 	return buf
 }
@@ -121,9 +121,9 @@ func (t *trial) tagWindows() error {
 		return nil
 	}
 	depth := t.depth()
-	t.ops = depth * t.goroutines
+	t.ops = depth * t.Goroutines
 	buf, sends := t.oneWay(t.ops * t.size)
-	all := make([]*tagged, t.goroutines)
+	all := make([]*tagged, t.Goroutines)
 	for g := range all {
 		all[g] = t.newTagged(g, depth)
 	}
@@ -184,7 +184,7 @@ func (t *trial) newActive(landed func(m *am.Message, data []byte) error) *active
 		return nil
 	}
 	a := &active{trial: t, to: doorbell.Endpoint{Rank: t.job.Rank() ^ 1}}
-	buf := make([]byte, t.size+t.offset)[t.offset:]
+	buf := make([]byte, t.size+t.Offset)[t.Offset:]
 	later := func(m *am.Message, err error) error { return errors.Join(err, landed(m, buf)) }
 	handler := func(m *am.Message) error {
 		if m.Size > len(m.Data) {
@@ -266,7 +266,7 @@ func (t *trial) amStream() error {
 	if a == nil {
 		return nil
 	}
-	t.ops = t.goroutines
+	t.ops = t.Goroutines
 	data := t.payload(t.size)
 	a.serve(func(n int) error {
 		if err := t.together(func(int) error { return a.inject(data, n) }); err != nil {
@@ -276,7 +276,7 @@ func (t *trial) amStream() error {
 	})
 	loop := t.loop
 	t.loop = func(n int) error {
-		sent += uint64(n*t.goroutines + 1)
+		sent += uint64(n*t.Goroutines + 1)
 		if err := loop(n); err != nil || t.job.Rank() == 0 || atomic.LoadUint64(&handled) == sent {
 			return err
 		}

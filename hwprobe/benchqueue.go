@@ -24,7 +24,7 @@ func (t *trial) duplex() (d *duplex, err error) {
 	if t.job.Rank() > 1 {
 		return nil, nil
 	}
-	d = &duplex{trial: t, bufs: make([][]byte, t.goroutines)}
+	d = &duplex{trial: t, bufs: make([][]byte, t.Goroutines)}
 	config, peer := queue.Config{SlotSize: max(t.size, 8)}, t.job.Rank()^1
 	if t.worker == nil {
 		if d.in, err = t.job.NewQueue("bench", config); err != nil {
@@ -96,7 +96,7 @@ func (t *trial) queueStream() error {
 	if d == nil || err != nil {
 		return err
 	}
-	t.ops = t.goroutines
+	t.ops = t.Goroutines
 	if t.job.Rank() == 1 {
 		t.verify(d.last, t.size)
 		t.loop = func(n int) error {

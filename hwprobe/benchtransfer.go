@@ -31,14 +31,14 @@ func (t *trial) run(remote *dma.Remote, transfer *dma.Transfer) *int {
 func accumulates[T dma.Element](strided bool) func(*trial) error {
 	return func(t *trial) error {
 		size := kernel.TypeOf[T]().Size()
-		if t.size%size != 0 || t.offset%size != 0 {
+		if t.size%size != 0 || t.Offset%size != 0 {
 			return fmt.Errorf("the size and the offset must be multiples of %d", size)
 		}
-		at := doorbell.Strided(t.offset, t.size)
+		at := doorbell.Strided(t.Offset, t.size)
 		if strided {
 			at = t.blocks(blocks)
 		}
-		mine, remote, err := t.expose(at.End() - t.offset)
+		mine, remote, err := t.expose(at.End() - t.Offset)
 		if err != nil {
 			return err
 		}
@@ -73,7 +73,7 @@ func (t *trial) blocks(counts ...int) doorbell.Shape {
 	for i, count := range counts {
 		levels[i], stride = doorbell.Level{Count: count, Stride: stride}, count*stride+t.size
 	}
-	return doorbell.Strided(t.offset, t.size, levels...)
+	return doorbell.Strided(t.Offset, t.size, levels...)
 }
 
 func strided(put bool, counts ...int) func(*trial) error {
@@ -85,17 +85,17 @@ func (t *trial) vector() error {
 	t.ops = blocks
 	pieces := make([]doorbell.Piece, blocks)
 	for i := range pieces {
-		pieces[i] = doorbell.Piece{Offset: t.offset + (3*i+i%7%2)*t.size, Len: t.size}
+		pieces[i] = doorbell.Piece{Offset: t.Offset + (3*i+i%7%2)*t.size, Len: t.size}
 	}
 	return t.scattered(true, doorbell.Pieces(pieces...))
 }
 
 // scattered moves bytes that lie together on rank 0, and in that shape on rank 1.
 func (t *trial) scattered(put bool, at doorbell.Shape) error {
-	if at.Size() > maxBenchSize {
+	if at.Size() > maxSize {
 		return errors.New("a block takes up to 1MiB")
 	}
-	mine, remote, err := t.expose(max(0, at.End()-t.offset))
+	mine, remote, err := t.expose(max(0, at.End()-t.Offset))
 	if err != nil || t.job.Rank() > 1 {
 		return err
 	}
@@ -117,7 +117,7 @@ func (t *trial) shaped(at doorbell.Shape, mine, data []byte) (got []byte) {
 	var c layout.Cursor
 	c.Place(&at, nil)
 	for c.Rewind(); c.Left() > 0; c.Skip(t.size) {
-		block := mine[c.Run().Offset-t.offset:][:t.size]
+		block := mine[c.Run().Offset-t.Offset:][:t.size]
 		data, got = data[copy(block, data):], append(got, block...)
 	}
 	return got

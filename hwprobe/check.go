@@ -2,7 +2,6 @@ package hwprobe
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
 	"slices"
@@ -35,16 +34,18 @@ type checkResult struct {
 func checkCommand() *cobra.Command {
 	var flags jobFlags
 	cmd := &cobra.Command{
-		Use:   "check",
+		Use:   "check [HOST[:PORT]]",
 		Short: "Run every operation between processes, and verify the bytes",
 		Long: "Run every operation between processes, through both APIs, and verify the bytes.\n" +
-			"As a rank of a job it checks that job; otherwise it starts its own partner.",
-		Example: "  hwprobe check\n  doorbell-run -n 16 hwprobe check --json",
-		Args:    cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			return flags.run(cmd.Context(), func(job *doorbell.Job) error {
+			"It checks the job that it is a rank of, the way to the host that listens, or\nelse a partner that it starts.",
+		Example: "  hwprobe check\n  doorbell-run -n 16 hwprobe check --json\n  hwprobe check --listen    # and on the other host, what it prints",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			return flags.run(cmd, args, func(job *doorbell.Job) error {
+				if _, err := share(cmd.Context(), job, "check", struct{}{}); err != nil {
+					return err
+				}
 				report := check(cmd.Context(), job)
-				if job.Rank() == 0 {
+				if flags.prints(job) {
 					if err := report.print(cmd.OutOrStdout(), flags.json); err != nil {
 						return err
 					}
@@ -53,7 +54,7 @@ func checkCommand() *cobra.Command {
 					return nil
 				}
 				// A launcher ends the job at the first exit, so rank 0 gets time to print.
-				if first, err := job.PeerContext(0); err == nil && job.Rank() != 0 {
+				if first, err := job.PeerContext(0); err == nil && !flags.prints(job) {
 					ctx, cancel := context.WithTimeout(first, 10*time.Second)
 					defer cancel()
 					<-ctx.Done()
@@ -104,14 +105,9 @@ func (r *checkReport) run(ctx context.Context, c *checker, step func(*checker) e
 	if err != nil {
 		return err
 	}
-	mine, err := json.Marshal(verdict{c.wrong, backends})
-	if err != nil {
-		return err
-	}
-	all, err := c.job.Allgather(c.ctx, mine)
-	for rank := 0; err == nil && rank < len(all); rank++ {
-		var v verdict
-		if err = json.Unmarshal(all[rank], &v); err == nil && v.Wrong != "" {
+	all, err := share(c.ctx, c.job, "check", verdict{c.wrong, backends})
+	for rank, v := range all {
+		if err == nil && v.Wrong != "" {
 			err = fmt.Errorf("rank %d: %s", rank, v.Wrong)
 		}
 		r.Backends = slices.Compact(slices.Sorted(slices.Values(append(r.Backends, v.Backends...))))
@@ -123,17 +119,16 @@ func (r *checkReport) print(out io.Writer, asJSON bool) error {
 	if asJSON {
 		return printJSON(out, r)
 	}
-	var text strings.Builder
+	s := screenOf(out)
 	for _, c := range r.Checks {
 		if c.OK {
-			fmt.Fprintf(&text, "ok    %s, %s\n", c.API, c.Name)
+			s.say("ok    ", c.API+", "+c.Name)
 		} else {
-			fmt.Fprintf(&text, "FAIL  %s, %s: %s\n", c.API, c.Name, printable(c.Error))
+			s.say("FAIL  ", c.API+", "+c.Name+": "+c.Error)
 		}
 	}
 	if r.OK {
-		fmt.Fprintf(&text, "All is right between %d ranks over %s.\n", r.Ranks, printable(strings.Join(r.Backends, " and ")))
+		s.say("", fmt.Sprintf("All is right between %d ranks over %s.", r.Ranks, strings.Join(r.Backends, " and ")))
 	}
-	_, err := io.WriteString(out, text.String())
-	return err
+	return s.err
 }

@@ -8,39 +8,63 @@ package hwprobe
 
 import (
 	"cmp"
-	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"os"
+	"runtime"
+	"runtime/debug"
 	"strings"
-	"unicode"
 
 	"github.com/spf13/cobra"
-
-	"github.com/doorbell/doorbell"
-	"github.com/doorbell/doorbell/hal"
-	"github.com/doorbell/doorbell/internal/launch"
 )
 
 // Main runs the command with the process's arguments, and returns its exit code.
 func Main() int {
-	root := &cobra.Command{
-		Use:           "hwprobe",
-		Short:         "Inspect, check and time the devices that doorbell can use",
-		SilenceUsage:  true,
-		SilenceErrors: true,
-	}
-	root.AddCommand(listCommand(), checkCommand(), benchCommand(), traceCommand())
-	err := root.ExecuteContext(context.Background())
+	cmd, err := rootCommand().ExecuteC()
 	if code, ok := errors.AsType[exitCode](err); ok {
 		return int(code)
-	} else if err != nil {
-		fmt.Fprintln(os.Stderr, "hwprobe:", printable(err.Error()))
-		return 1
+	} else if err == nil {
+		return 0
 	}
-	return 0
+	screenOf(os.Stderr).say("hwprobe: ", err.Error())
+	if cmd.Name() == "doctor" {
+		return exitUnknown
+	}
+	return 1
+}
+
+func rootCommand() *cobra.Command {
+	cobra.EnableCaseInsensitive, cobra.EnableCommandSorting = true, false
+	root := listCommand()
+	root.Use, root.Short, root.Version = "hwprobe", "Inspect, check and time the devices that doorbell can use", version()
+	root.Long = root.Short + ". Alone, it lists\nthem. Only check and bench run traffic; nothing else changes a device."
+	root.Example = `  hwprobe                  what is here, and can it be used?
+  hwprobe show mlx5_0      what can it do?
+  hwprobe doctor           what is wrong?
+  hwprobe check --listen   does it work between two hosts?
+  hwprobe bench            how fast is it?`
+	root.SilenceUsage, root.SilenceErrors = true, true
+	root.Args = func(_ *cobra.Command, args []string) error {
+		if len(args) == 0 {
+			return nil
+		}
+		var known []string
+		for _, cmd := range root.Commands() {
+			known = append(known, cmd.Name())
+		}
+		return fmt.Errorf("unknown command %q; there are %s", args[0], strings.Join(known, ", "))
+	}
+	root.AddCommand(listCommand(), showCommand(), doctorCommand(), watchCommand(), snapshotCommand(), checkCommand(), benchCommand(), traceCommand())
+	return root
+}
+
+// version is the module's, which Go takes from a tag or a commit.
+func version() string {
+	var module string
+	if build, ok := debug.ReadBuildInfo(); ok {
+		module = build.Main.Version
+	}
+	return fmt.Sprintf("%s, %s, %s", cmp.Or(module, "(devel)"), runtime.Version(), runtime.GOARCH)
 }
 
 // exitCode ends the command with nothing more to say.
@@ -48,93 +72,16 @@ type exitCode int
 
 func (c exitCode) Error() string { return fmt.Sprintf("exit code %d", int(c)) }
 
-// printable keeps text from outside from acting on a terminal or breaking a line.
-func printable(s string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsPrint(r) {
-			return r
+// complete offers the shell those values for a flag.
+func complete(cmd *cobra.Command, flag string, values func() []string) {
+	_ = cmd.RegisterFlagCompletionFunc(flag, completer(values)) // the flag exists
+}
+
+func completer(values func() []string) cobra.CompletionFunc {
+	return func(*cobra.Command, []string, string) (words []string, _ cobra.ShellCompDirective) {
+		for _, v := range values() {
+			words = append(words, printable(v))
 		}
-		return '?'
-	}, strings.ReplaceAll(s, "\n", "; "))
-}
-
-func printJSON(w io.Writer, v any) error { return json.NewEncoder(w).Encode(v) }
-
-// jobFlags are those of the commands that run traffic.
-type jobFlags struct {
-	backend, device string
-	json            bool
-}
-
-func (f *jobFlags) add(cmd *cobra.Command) {
-	cmd.Flags().StringVar(&f.backend, "backend", "", "use this backend, and fail if it cannot work")
-	cmd.Flags().StringVar(&f.device, "device", "", "use this device")
-	cmd.Flags().BoolVar(&f.json, "json", false, "print JSON")
-}
-
-// run calls body in each rank of the job that this process is in. If it is in
-// none, it runs this very command as a job of two.
-func (f *jobFlags) run(ctx context.Context, body func(*doorbell.Job) error) error {
-	var options []doorbell.Option
-	if f.backend != "" {
-		options = append(options, doorbell.WithBackend(f.backend))
+		return words, cobra.ShellCompDirectiveNoFileComp
 	}
-	if f.device != "" {
-		options = append(options, doorbell.WithDevice(f.device))
-	}
-	if err := f.needsTwoHosts(); err != nil {
-		return err
-	}
-	job, err := doorbell.Join(ctx, options...)
-	if err != nil {
-		return err
-	}
-	if job.Size() > 1 || os.Getenv("WORLD_SIZE") != "" {
-		return errors.Join(body(job), job.Close())
-	}
-
-	// The job of one has shown that the settings work, so a mistake is reported once.
-	if err := job.Close(); err != nil {
-		return err
-	}
-	self, err := os.Executable()
-	if err != nil {
-		return err
-	}
-	code, err := launch.Ranks(2, append([]string{self}, os.Args[1:]...), false)
-	if code == 1 {
-		return exitCode(code) // the rank has said why
-	}
-	return err
-}
-
-// needsTwoHosts refuses to start a partner that could not have the device too.
-func (f *jobFlags) needsTwoHosts() error {
-	names := cmp.Or(f.backend, os.Getenv("DOORBELL_BACKEND"))
-	for name := range strings.SplitSeq(strings.ReplaceAll(names, " ", ","), ",") {
-		if d, err := hal.Lookup(name); err == nil && d.Info().Exclusive && os.Getenv("WORLD_SIZE") == "" {
-			return fmt.Errorf("%s takes an interface for one process, so this needs two hosts. Run it on both with --device INTERFACE and "+
-				"WORLD_SIZE=2 MASTER_ADDR=FIRST-HOST DOORBELL_TOKEN=SECRET, and with RANK=0 on the first and RANK=1 on the second", d.Info().Name)
-		}
-	}
-	return nil
-}
-
-// backendsOf returns the backends that reach the other ranks, or this one if it is alone.
-func backendsOf(job *doorbell.Job) ([]string, error) {
-	used := map[string]bool{}
-	for rank := range job.Size() {
-		route, err := job.Route(rank)
-		if err != nil {
-			return nil, err
-		}
-		used[route.Backend] = used[route.Backend] || rank != job.Rank() || job.Size() == 1
-	}
-	var names []string
-	for _, d := range hal.Drivers() {
-		if used[d.Info().Name] {
-			names = append(names, d.Info().Name)
-		}
-	}
-	return names, nil
 }

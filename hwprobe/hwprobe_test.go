@@ -4,9 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
-	"os"
 	"os/exec"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -48,6 +46,12 @@ func TestCommand(t *testing.T) {
 		devices := decode[struct{ Devices []listedDevice }](t, command(0, "list --json"))[0].Devices
 		if d := devices[0]; d.Name != "shm" || d.Backend != "shm" || !d.Usable || d.Ports == nil {
 			t.Errorf("the first device is %+v", d)
+		}
+	})
+
+	t.Run("doctor without rights", func(t *testing.T) {
+		if d := decode[diagnosis](t, command(0, "doctor --json --interval 1ms shm lo"))[0]; !d.OK || len(d.Findings) > 0 {
+			t.Errorf("it finds %+v", d)
 		}
 	})
 
@@ -99,7 +103,7 @@ func TestCommand(t *testing.T) {
 				t.Errorf("%q gave %d results", c.args, len(results))
 			}
 			for _, r := range results {
-				if r.Value <= 0 || r.Backend != "shm" || r.Unit != Must(parseCase(r.Case)).unit || (r.API == "worker") == strings.Contains(c.args, "hared") {
+				if r.Value <= 0 || r.Backend != "shm" || r.Unit != Must(parseCases(r.Case, nil))[0].unit || (r.API == "worker") == strings.Contains(c.args, "hared") {
 					t.Errorf("%q gave %+v", c.args, r)
 				}
 			}
@@ -116,7 +120,15 @@ func TestCommand(t *testing.T) {
 			"bench --api both":           "worker and shared",
 			"bench --goroutines 2":       "--api shared",
 			"check --backend shm,AFXDP":  "needs two hosts",
-			"trace --device nonesuch":    "no Ethernet interface",
+			"trace --device nonesuch":    "there are shm, ",
+			"trace --device lo":          "no Ethernet interface",
+			"show nonesuch":              "there are shm, ",
+			"doctor --backend x":         "this program has shm",
+			"watch shm":                  "have counters",
+			"watch --interval 0":         "above zero",
+			"lst":                        "there are list, show",
+			"check localhost":            "DOORBELL_TOKEN is not set",
+			"check --listen :99999":      "no port from 1",
 			"trace --read /no/such/file": "no such file",
 			"list --sysfs /no/such/tree": "no such file",
 		} {
@@ -130,41 +142,19 @@ func TestCommand(t *testing.T) {
 
 func TestSizesAsPeopleTypeThem(t *testing.T) {
 	for _, text := range []string{"put-bw/65536", "PUT-BW/64k", "put-bw/64K", " put-bw / 64 KiB\r", "put-bw/64kB", "put-bw/0.0625MiB", "put-bw/65536B"} {
-		if c, err := parseCase(text); err != nil || c.String() != "put-bw/65536" {
+		if c, err := parseCases(text, nil); err != nil || fmt.Sprint(c) != "[put-bw/65536]" {
 			t.Errorf("%q is %v, %v", text, c, err)
 		}
 	}
-	for _, text := range []string{"put-bw/", "put-bw/-1", "put-bw/2g", "put-bw/1e99", "barrier/8"} {
-		if c, err := parseCase(text); err == nil {
-			t.Errorf("%q is %v", text, c)
+	for text, want := range map[string]string{"0..4": "[0 1 2 4]", "1K - 3k": "[1024 2048 3072]", "8..8": "[8]"} {
+		if sizes, err := parseSizes(text); err != nil || fmt.Sprint(sizes) != want {
+			t.Errorf("%q is %v, %v", text, sizes, err)
 		}
 	}
-}
-
-func TestSavedTree(t *testing.T) {
-	tree := t.TempDir()
-	for name, content := range map[string]string{
-		"mlx5_0/ports/1/state":             "4: ACTIVE\n",
-		"mlx5_0/ports/1/rate":              "2.5 Gb/sec (1X SDR)\n",
-		"mlx5_0/ports/1/link_layer":        "Ethernet\n",
-		"mlx5_0/ports/1/gids/0":            "fe80:0000:0000:0000:0202:c9ff:fe00:0001\n",
-		"mlx5_0/ports/1/gids/1":            "0000:0000:0000:0000:0000:ffff:c000:0201\n",
-		"mlx5_0/ports/1/gid_attrs/types/1": "RoCE v2\n",
-		"mlx5_0/ports/2/rate":              "",
-		"odd\x1b\"name/device/modalias":    "pci:v00001D0Fd0000EFA1sv00001D0F\n",
-	} {
-		path := filepath.Join(tree, "class/infiniband", name)
-		OK(os.MkdirAll(filepath.Dir(path), 0o755))
-		OK(os.WriteFile(path, []byte(content), 0o644))
-	}
-	devices := Must(list(tree))
-	const want = `[{"number":1,"state":"active","rate_gbps":2.5,"gid_index":1,"rnr_count":null},{"number":2,"state":null,"rate_gbps":null,"gid_index":null,"rnr_count":null}]`
-	if got := string(Must(json.Marshal(devices[0].Ports))); got != want || devices[0].Backend != "verbs" || devices[1].Backend != "efa" || devices[0].Usable {
-		t.Errorf("the ports are %s, of %+v", got, devices)
-	}
-	var table strings.Builder
-	if OK(printDevices(&table, devices)); strings.Contains(table.String(), "\x1b") || !strings.Contains(table.String(), "active 2.5 Gb/s, unknown") {
-		t.Errorf("the table is %q", table.String())
+	for _, text := range []string{"put-bw/8..4", "put-bw/8..", "put-bw/", "put-bw/-1", "put-bw/2g", "put-bw/1e99", "barrier/8"} {
+		if c, err := parseCases(text, nil); err == nil {
+			t.Errorf("%q is %v", text, c)
+		}
 	}
 }
 

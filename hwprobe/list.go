@@ -2,28 +2,39 @@ package hwprobe
 
 import (
 	"cmp"
-	"fmt"
-	"io"
-	"os"
 	"strconv"
-	"strings"
-	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
 	"github.com/doorbell/doorbell/hal"
-	"github.com/doorbell/doorbell/internal/sysfs"
 )
 
-// listedDevice is the JSON of one device. What is unknown is null.
+// listedDevice is the JSON of one device under one backend. What is unknown is null.
 type listedDevice struct {
-	Name    string       `json:"name"`
-	Backend string       `json:"backend"`
-	Usable  bool         `json:"usable"`
-	Reason  string       `json:"reason"`
-	Advice  string       `json:"advice"`
-	Native  []string     `json:"native"`
-	Ports   []listedPort `json:"ports"`
+	Name string `json:"name"`
+	usability
+	NUMA   *int         `json:"numa_node"`
+	Native []string     `json:"native"`
+	Ports  []listedPort `json:"ports"`
+}
+
+type usability struct {
+	Backend string `json:"backend"`
+	Usable  bool   `json:"usable"`
+	Reason  string `json:"reason"`
+	Advice  string `json:"advice"`
+}
+
+func (o *offer) usability() usability {
+	f := o.obstacle()
+	return usability{o.backend, !f.Fatal, f.Cause, f.Advice}
+}
+
+func (u usability) verdict() string {
+	if u.Usable {
+		return "yes"
+	}
+	return "no: " + u.Reason
 }
 
 type listedPort struct {
@@ -34,99 +45,64 @@ type listedPort struct {
 	RNR      *uint64  `json:"rnr_count"`
 }
 
+func listPort(p hal.PortInfo) listedPort {
+	return listedPort{p.Number, known(p.State), p.RateGbps, p.GIDIndex, p.RNR}
+}
+
 func listCommand() *cobra.Command {
-	var asJSON bool
-	var tree string
+	var f inspectFlags
 	cmd := &cobra.Command{
 		Use:     "list",
 		Short:   "List the devices, and say why any cannot be used",
 		Example: "  hwprobe list --json\n  hwprobe list --sysfs ./saved-tree",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			devices, err := list(tree)
+			inv, err := survey(f.tree)
 			if err != nil {
 				return err
+			} else if f.json {
+				return printJSON(cmd.OutOrStdout(), map[string]any{"devices": inv.list()})
 			}
-			if asJSON {
-				return printJSON(cmd.OutOrStdout(), map[string]any{"devices": devices})
-			}
-			return printDevices(cmd.OutOrStdout(), devices)
+			return printList(screenOf(cmd.OutOrStdout()), inv.list())
 		},
 	}
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
-	cmd.Flags().StringVar(&tree, "sysfs", "", "list the RDMA devices of this saved copy of /sys")
+	f.add(cmd)
 	return cmd
 }
 
-// list asks each backend, and adds the RDMA devices that none has claimed.
-func list(tree string) ([]listedDevice, error) {
-	devices := []listedDevice{}
-	claimed := map[string]bool{}
-	reasons := map[string]string{}
-	if tree == "" {
-		for _, driver := range hal.Drivers() {
-			backend := driver.Info().Name
-			infos, err := driver.Probe(hal.OptionsFrom(driver, os.Getenv))
-			if err != nil {
-				reasons[backend] = err.Error()
+func (inv *inventory) list() []listedDevice {
+	list := []listedDevice{}
+	for _, d := range inv.devices {
+		for _, o := range d.offers {
+			listed := listedDevice{d.name, o.usability(), d.card.NUMA, o.Native.Names(), []listedPort{}}
+			for _, p := range o.Ports {
+				listed.Ports = append(listed.Ports, listPort(p))
 			}
-			for _, info := range infos {
-				devices, claimed[info.Name] = append(devices, listed(backend, info)), true
-			}
+			list = append(list, listed)
 		}
-	} else if info, err := os.Stat(tree); err != nil {
-		return nil, err
-	} else if !info.IsDir() {
-		return nil, fmt.Errorf("%s is no folder; unpack it first", tree)
 	}
-	for _, d := range sysfs.RDMADevices(cmp.Or(tree, "/sys")) {
-		if claimed[d.Name] {
-			continue
-		}
-		info := d.Info()
-		if info.Unusable = "it is in a saved tree"; tree == "" {
-			info.Unusable = cmp.Or(reasons[d.Backend()], "this program has no "+d.Backend()+" backend")
-		}
-		devices = append(devices, listed(d.Backend(), info))
-	}
-	return devices, nil
+	return list
 }
 
-func listed(backend string, info hal.DeviceInfo) listedDevice {
-	d := listedDevice{
-		Name: info.Name, Backend: backend, Usable: info.Unusable == "", Reason: info.Unusable,
-		Advice: info.Advice, Native: info.Native.Names(), Ports: []listedPort{},
-	}
-	for _, p := range info.Ports {
-		port := listedPort{Number: p.Number, RateGbps: p.RateGbps, GIDIndex: p.GIDIndex, RNR: p.RNR}
-		if p.State != "" {
-			port.State = &p.State
-		}
-		d.Ports = append(d.Ports, port)
-	}
-	return d
-}
-
-func printDevices(out io.Writer, devices []listedDevice) error {
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "DEVICE\tBACKEND\tPORTS\tUSABLE")
+// printList gives each further port of a device a row.
+func printList(s *screen, devices []listedDevice) error {
+	rows, mendable := [][]string{{"DEVICE", "BACKEND", "STATE", "SPEED", "NUMA", "USABLE"}}, false
 	for _, d := range devices {
-		var ports []string
-		for _, p := range d.Ports {
-			state, rate := "unknown", ""
-			if p.State != nil {
-				state = *p.State
+		mendable = mendable || d.Advice != ""
+		rows = append(rows, []string{d.Name, d.Backend, "-", "-", cmp.Or(text("%d", d.NUMA), "-"), d.verdict()})
+		for i, p := range d.Ports {
+			state, rate := cmp.Or(text("%s", p.State), "unknown"), cmp.Or(text("%v Gb/s", p.RateGbps), "-")
+			if i > 0 {
+				rows = append(rows, []string{"  port " + strconv.Itoa(p.Number), "", state, rate})
+			} else {
+				copy(rows[len(rows)-1][2:], []string{state, rate})
 			}
-			if p.RateGbps != nil {
-				rate = " " + strconv.FormatFloat(*p.RateGbps, 'f', -1, 64) + " Gb/s"
-			}
-			ports = append(ports, state+rate)
 		}
-		usable := "yes"
-		if !d.Usable {
-			usable = strings.TrimSuffix("no: "+d.Reason+"; "+d.Advice, "; ")
-		}
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", printable(d.Name), d.Backend, printable(cmp.Or(strings.Join(ports, ", "), "-")), printable(usable))
 	}
-	return table.Flush()
+	if s.table(rows); len(devices) == 0 {
+		s.say("", "There are none: a saved tree has them in class/infiniband and class/net.")
+	} else if mendable && s.width > 0 {
+		s.say("\n", "hwprobe doctor says what mends those that cannot be used.")
+	}
+	return s.err
 }

@@ -1,6 +1,7 @@
 package hwprobe
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 	"os"
 	"os/signal"
 	"syscall"
+	"time"
 
 	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
@@ -21,15 +23,16 @@ import (
 type traceFlags struct {
 	device, read, write string
 	count               uint
+	json                bool
 }
 
 func traceCommand() *cobra.Command {
 	var flags traceFlags
 	cmd := &cobra.Command{
 		Use:   "trace",
-		Short: "Show the packets of the afxdp backend, or the RoCEv2 packets in a capture",
-		Long: "Show the packets that the afxdp backend sends and receives on an interface, which tcpdump cannot see.\n" +
-			"That needs root. It waits for a process to use the interface, and runs until it is interrupted.",
+		Short: "Show the packets of the afxdp backend, or of a capture",
+		Long: "Show the packets that the afxdp backend sends and receives on an interface,\n" +
+			"which tcpdump cannot see. That needs root. It waits for a process to use the\ninterface, and runs until it is interrupted.",
 		Example: "  hwprobe trace --device eth0\n  hwprobe trace --device eth0 --write job.pcapng\n  hwprobe trace --read job.pcapng",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -37,9 +40,12 @@ func traceCommand() *cobra.Command {
 		},
 	}
 	cmd.Flags().StringVar(&flags.device, "device", "", "trace this interface")
-	cmd.Flags().StringVarP(&flags.read, "read", "r", "", "read this pcap or pcapng file, which may be gzipped; - is the input")
-	cmd.Flags().StringVarP(&flags.write, "write", "w", "", "write pcapng to this new file in place of text; - is the output")
+	cmd.Flags().StringVarP(&flags.read, "read", "r", "", "read this pcap or pcapng file, gzipped or not, or -")
+	cmd.Flags().StringVarP(&flags.write, "write", "w", "", "write pcapng to this new file, or -")
 	cmd.Flags().UintVarP(&flags.count, "count", "c", 0, "stop after this many packets")
+	cmd.Flags().BoolVar(&flags.json, "json", false, "print JSON")
+	complete(cmd, "device", new(inspectFlags).deviceNames)
+	cmd.MarkFlagsMutuallyExclusive("write", "json")
 	cmd.MarkFlagsOneRequired("device", "read")
 	cmd.MarkFlagsMutuallyExclusive("device", "read")
 	cmd.MarkFlagsMutuallyExclusive("write", "read")
@@ -57,11 +63,13 @@ func (f *traceFlags) run(ctx context.Context, in io.Reader, out, messages io.Wri
 			return nil
 		} else if file != nil {
 			err = file.add(frame.Frame)
-		} else if line := describeFrame(frame); line != "" {
-			_, err = fmt.Fprintln(out, line)
-		} else {
+		} else if p := describeFrame(frame); p == nil {
 			other++
 			return nil
+		} else if f.json {
+			err = printJSON(out, p)
+		} else {
+			_, err = fmt.Fprintln(out, p)
 		}
 		if shown++; err == nil && shown == f.count {
 			return errEnough
@@ -70,7 +78,7 @@ func (f *traceFlags) run(ctx context.Context, in io.Reader, out, messages io.Wri
 	}
 	if f.read != "" {
 		err = readCapture(f.read, in, take)
-	} else if err = afxdp.CanTrace(f.device); err == nil {
+	} else if err = cmp.Or(mustExist(f.device), afxdp.CanTrace(f.device)); err == nil {
 		if f.write != "" {
 			if file, err = createCapture(f.write, f.device, out); err != nil {
 				return err
@@ -89,32 +97,48 @@ func (f *traceFlags) run(ctx context.Context, in io.Reader, out, messages io.Wri
 	return nil
 }
 
-// describeFrame returns a line of text, or "" if the frame is not for RoCEv2's port.
-func describeFrame(f captured) string {
+// tracedPacket is the JSON of one. A malformed one has no headers.
+type tracedPacket struct {
+	Time    time.Time `json:"time"`
+	From    string    `json:"from"`
+	To      string    `json:"to"`
+	VLAN    *uint16   `json:"vlan"`
+	Opcode  *string   `json:"opcode"`
+	QP      *uint32   `json:"qp"`
+	PSN     *uint32   `json:"psn"`
+	Summary string    `json:"summary"`
+	Fault   *string   `json:"fault"`
+	Missed  int       `json:"missed"`
+}
+
+func (p *tracedPacket) String() string {
+	return joined(" ", p.Time.Format("15:04:05.000000"), p.From, ">", p.To, text("vlan %d", p.VLAN), p.Summary, text("%s", p.Fault), text("(after %d missed)", known(p.Missed)))
+}
+
+// describeFrame returns nil if the frame is not for RoCEv2's port.
+func describeFrame(f captured) *tracedPacket {
 	// A capture that kept only the start of each frame still has the headers.
 	data := append(f.Data[:len(f.Data):len(f.Data)], make([]byte, min(f.cut, 1<<16))...)
 	packet := gopacket.NewPacket(data, f.link, gopacket.NoCopy)
 	udp, _ := packet.TransportLayer().(*layers.UDP)
 	if udp == nil || udp.DstPort != roce.Port || packet.NetworkLayer() == nil {
-		return ""
+		return nil
 	}
 	from, to := packet.NetworkLayer().NetworkFlow().Endpoints()
-	line := fmt.Sprintf("%s %v > %v ", f.Time.Format("15:04:05.000000"), from, to)
+	p := &tracedPacket{Time: f.Time, From: from.String(), To: to.String(), Missed: f.Missed}
 	if tag, ok := packet.Layer(layers.LayerTypeDot1Q).(*layers.Dot1Q); ok {
-		line += fmt.Sprintf("vlan %d ", tag.VLANIdentifier)
+		p.VLAN = &tag.VLANIdentifier
 	}
 	r, ok := packet.Layer(rocelayer.LayerType).(*rocelayer.RoCE)
 	if !ok {
-		return line + "MALFORMED"
+		p.Fault = new("MALFORMED")
+		return p
 	}
-	line += r.String()
+	p.Opcode, p.QP, p.PSN, p.Summary = new(r.Opcode.String()), &r.QP, &r.PSN, r.String()
 	if _, err := new(roce.Checker).Unwrap(data, new(roce.Packet)); f.cut > 0 {
-		line += " (cut short)"
+		p.Fault = new("(cut short)")
 	} else if f.link == layers.LinkTypeEthernet && errors.Is(err, roce.ErrICRC) {
-		line += " WRONG ICRC"
+		p.Fault = new("WRONG ICRC")
 	}
-	if f.Missed > 0 {
-		line += fmt.Sprintf(" (after %d missed)", f.Missed)
-	}
-	return line
+	return p
 }

@@ -4,7 +4,10 @@ import (
 	"bytes"
 	"compress/gzip"
 	"errors"
+	"fmt"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -48,7 +51,7 @@ func TestTraceReadsCaptures(t *testing.T) {
 	OK(errors.Join(Err(zipper.Write(ng)), zipper.Close()))
 	whole := []string{
 		"2001:db8::1 > 2001:db8::2 vlan 7 send qp 0x000011 psn 5 imm 0x9 1001 B\n", "NAK: out of sequence (after 1 missed)\n",
-		"result 0xff WRONG ICRC\n", "vlan 7 MALFORMED\n", "4 packets; 2 missed; 1 not RoCEv2",
+		"result 0xff WRONG ICRC\n", "vlan 7 MALFORMED (after 1 missed)\n", "4 packets; 2 missed; 1 not RoCEv2",
 	}
 	for i, c := range []struct {
 		file  []byte
@@ -67,6 +70,12 @@ func TestTraceReadsCaptures(t *testing.T) {
 				t.Errorf("file %d: no %q in\n%s", i, want, &out)
 			}
 		}
+		path := filepath.Join(t.TempDir(), "capture")
+		OK(os.WriteFile(path, file, 0o600))
+		lines := strings.Split(Must(probe("trace", "--json", "--read", path)), "\n")
+		if p := parsed[tracedPacket](lines[0], nil); *p.Opcode != "send" || *p.QP != 0x11 || *p.PSN != 5 || *p.VLAN != 7 || p.Fault != nil || p.To != "2001:db8::2" {
+			t.Errorf("file %d: the JSON is %s", i, lines)
+		}
 	}
 }
 
@@ -76,7 +85,7 @@ func FuzzTrace(f *testing.F) {
 	f.Add(old)
 	f.Fuzz(func(t *testing.T, file []byte) {
 		_ = readCapture("-", bytes.NewReader(file), func(frame captured) error {
-			if line := describeFrame(frame); line != printable(line) {
+			if line := fmt.Sprint(describeFrame(frame)); line != printable(line) {
 				t.Errorf("it prints %q", line)
 			}
 			return nil

@@ -57,14 +57,14 @@ func TestHwprobe(t *testing.T) {
 	} {
 		t.Run(c[0], func(t *testing.T) {
 			expect(t, shell(t, c[0], hwprobe+" list --json; "+hwprobe+" check --backend efa"), 0,
-				`"name":"efa_0","backend":"efa","usable":true,"reason":"","advice":"","native":`+c[1], "All is right between 2 ranks over efa.")
+				`"name":"efa_0","backend":"efa","usable":true,"reason":"","advice":"","numa_node":null,"native":`+c[1], "All is right between 2 ranks over efa.")
 		})
 	}
 	t.Run("without root", func(t *testing.T) {
 		expect(t, testproc.Unprivileged(shell(t, "", "[ $(id -u) != 0 ]; grep CapEff /proc/self/status; "+hwprobe+" check --backend efa")), 0, "CapEff: 0000000000000000", "All is right")
 	})
 	t.Run("without cgo", func(t *testing.T) {
-		expect(t, shell(t, "", testproc.Build(t, "cmd/hwprobe")+"/hwprobe list"), 0, "efa_0 efa active 100 Gb/s no: libefa is C")
+		expect(t, shell(t, "", testproc.Build(t, "cmd/hwprobe")+"/hwprobe list"), 0, "efa_0 efa active 100 Gb/s - no: libefa is C")
 	})
 }
 

@@ -46,13 +46,19 @@ var boots = []struct{ name, flags, script string }{
 		sh $TMPDIR/poor --backend verbs | has 'locked memory (ulimit -l) is 64 KiB'
 		[ -z "$(sh $TMPDIR/poor | grep -v -e '^ok ' -e 'All is right between 2 ranks over shm' || true)" ]
 
-		unshare -m sh -c 'mount --bind /dev/null $(realpath /usr/lib/*/libibverbs.so.1); ./hwprobe list' | has 'apt-get install libibverbs1'
+		run hwprobe -test.run AgainstDevinfo
 
 		run verbs -test.skip 'LinkGoesDown|HostDies|AsARealNIC|Conformance' # two guests run that between processes
 		run verbs -test.run 'AsARealNIC/one'
 		export DOORBELL_BACKEND=verbs
 		layers worker events am tag queue coll dma
-		run doorbell -test.short -test.run 'Service[HOW]|KilledWith|NobodyIsLeft|StoppedPeer|IdleJob|NoAllocationPerOperation/^window_(8|70000)$/shared'`},
+		run doorbell -test.short -test.run 'Service[HOW]|KilledWith|NobodyIsLeft|StoppedPeer|IdleJob|NoAllocationPerOperation/^window_(8|70000)$/shared'
+
+		./hwprobe watch --prometheus rxe0 | grep 'transmit_packets_total{device="rxe0",kind="rdma",port="1"} [1-9]'
+		ip link set eth0 down
+		./hwprobe doctor --interval 1ms | has '> ip link set dev eth0 up'
+		ip link set eth0 up
+		timeout 60 sh -c 'until ./hwprobe doctor --interval 1ms; do :; done'`},
 
 	// With no backend named, ranks in one guest use shm and the others verbs.
 	{"two guests with different MTUs", "-guests 2 -mtu 1500,9000", `
@@ -100,7 +106,7 @@ const mixed = `
 		DOORBELL_SL=3 ./hwprobe bench --backend afxdp --device eth0.7 --time 1ms --case put-bw/4097,tag-lat
 	END
 	unset DOORBELL_TEST_HOST DOORBELL_XDP_ADDRESS
-	./hosts -pair -n 1 sh -e $TMPDIR/vlan | has 'afxdp, worker'`
+	./hosts -pair -n 1 sh -e $TMPDIR/vlan | has 'Backend afxdp'`
 
 // beside gives mixed a network of its own.
 const beside = `
@@ -129,7 +135,7 @@ func TestRig(t *testing.T) {
 		{"CGO_ENABLED=0", "go", "build", "-o", bin + "/plain/", "./cmd/hwprobe"},
 		{"go", "build", "-o", bin, "./cmd/hwprobe"},
 		{"cp", "rig/hosts", bin},
-		{"go", "test", "-c", "-tags", "rdma", "-o", bin, ".", "./hal/verbs", "./hal/afxdp", "./events", "./am", "./tag", "./queue", "./dma", "./coll"},
+		{"go", "test", "-c", "-tags", "rdma", "-o", bin, ".", "./hwprobe", "./hal/verbs", "./hal/afxdp", "./events", "./am", "./tag", "./queue", "./dma", "./coll"},
 	} {
 		cmd := exec.Command("env", args...)
 		cmd.Dir = "../.."

@@ -1,0 +1,74 @@
+package hwprobe
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/roce"
+)
+
+// These are the findings that hold for a device under any backend. Each backend adds its own.
+
+func (d *device) slowLink() []hal.Finding {
+	now, best := d.card.Link, d.card.BestLink
+	if now == nil || best == nil || now.GTs >= best.GTs && now.Lanes >= best.Lanes {
+		return nil
+	}
+	return []hal.Finding{{
+		Code: "pci-link", Cause: fmt.Sprintf("its PCI link runs at %v, and it can do %v; reseat the card, or move it to a slot that has that", now, best),
+		Advice: "lspci -vv -PP -s " + hal.ShellWord(cmp.Or(d.card.Address, "ADDRESS")) + "  # shows the link, and the slot's bridge",
+	}}
+}
+
+// misfits compares the MTU of each RoCE port with that of the interface of its GID.
+func (inv *inventory) misfits(d *device) (found []hal.Finding) {
+	const largest, roomy = 4096, 4200
+	for _, info := range d.offers[0].Ports {
+		p, _ := d.rdmaPort(info.Number)
+		link := inv.interfaceOf(p)
+		if p.LinkLayer != "Ethernet" || d.rdma.IWARP || link == nil || link.MTU == nil {
+			continue
+		}
+		gid, _ := p.BestGID()
+		fits := roce.MTU(*link.MTU, cmp.Or(gid.Address, netip.IPv4Unspecified()))
+		f, raise := hal.Finding{Code: "mtu", Fatal: true}, roomy
+		switch {
+		case fits == 0:
+			f.Cause, raise = "which holds no RoCE packet", 1500
+		case fits < info.MTU:
+			f.Cause = fmt.Sprintf("and port %d sends payloads of %d bytes, which do not fit", p.Number, info.MTU)
+		case fits < largest && *link.MTU >= largest:
+			f.Cause, f.Fatal = fmt.Sprintf("just too little for payloads of %d bytes and their headers", largest), false
+		default:
+			continue
+		}
+		f.Cause = fmt.Sprintf("%s has an MTU of %d, %s", link.Name, *link.MTU, f.Cause)
+		f.Advice = fmt.Sprintf("ip link set dev %s mtu %d  # and on the switch", hal.ShellWord(link.Name), raise)
+		found = append(found, f)
+	}
+	return found
+}
+
+func (d *device) risingErrors(before, after reading) (found []hal.Finding) {
+	for _, port := range d.ports() {
+		var risen []string
+		now := after.counters[port].Errors
+		for _, name := range slices.Sorted(maps.Keys(now)) {
+			if n := rise(before.counters[port].Errors[name], now[name]); n != nil && *n > 0 {
+				risen = append(risen, fmt.Sprint(name, " by ", *n))
+			}
+		}
+		if risen != nil {
+			found = append(found, hal.Finding{
+				Code: "errors-rising", Cause: fmt.Sprintf("port %d's error counters have risen: %s; check the cable, and the switch for drops", port.Port, strings.Join(risen, ", ")),
+				Advice: "hwprobe watch " + hal.ShellWord(d.name) + "  # shows when they stop",
+			})
+		}
+	}
+	return found
+}
