@@ -137,6 +137,30 @@ func (p *wirePort) destroy(c *conn) error {
 	p.retire(c, c.works.Len())
 	delete(p.byQP, c.qp.Number)
 	p.cq.Forget(c.id)
+	p.restock()
 	p.bell.Ring() // for what reap has found
 	return err
+}
+
+// restock makes up for the buffer of a message that the end of a connection has cut short. Soft-RoCE
+// and bnxt_re never complete that receive, and mlx5 drops a completion that is late. Nothing
+// says whose a buffer is, so it waits until other connections' messages have ended or failed.
+func (p *wirePort) restock() {
+	queues, begun := p.queues, p.queues.Begun()
+	if len(begun) == 0 {
+		return
+	}
+	time.AfterFunc(p.device.retryTime(), func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if p.queues != queues {
+			return
+		}
+		for p.reap() == ibv.Batch {
+		}
+		for _, id := range begun {
+			queues.Replace(id)
+		}
+		p.bell.Ring()
+	})
 }

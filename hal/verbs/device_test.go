@@ -49,13 +49,17 @@ func bare(t *testing.T, given hal.Options) *device {
 func pair(t *testing.T, d hal.Device) (a, b hal.Port) {
 	a, b = must(d.NewPort(hal.NewBell())), must(d.NewPort(hal.NewBell()))
 	t.Cleanup(func() { _, _ = a.Close(), b.Close() })
+	connect(t, a, b, 0)
+	return a, b
+}
+
+func connect(t *testing.T, a, b hal.Port, conn hal.Conn) {
 	near, far := haltest.Loop()
 	done := make(chan error)
-	go func() { done <- b.Connect(context.Background(), 0, far) }()
-	if err := errors.Join(a.Connect(context.Background(), 0, near), <-done); err != nil {
+	go func() { done <- b.Connect(context.Background(), conn, far) }()
+	if err := errors.Join(a.Connect(context.Background(), conn, near), <-done); err != nil {
 		t.Fatal(err)
 	}
-	return a, b
 }
 
 func register(t *testing.T, d hal.Device, size int) *hal.Region {
@@ -160,12 +164,7 @@ func TestTheCompletionQueueGrows(t *testing.T) {
 	d := bare(t, hal.Options{"connections": "1"})
 	a, b := pair(t, d)
 	for conn := hal.Conn(1); conn < 5; conn++ {
-		near, far := haltest.Loop()
-		done := make(chan error)
-		go func() { done <- b.Connect(t.Context(), conn, far) }()
-		if err := errors.Join(a.Connect(t.Context(), conn, near), <-done); err != nil {
-			t.Fatal(err)
-		}
+		connect(t, a, b, conn)
 		a.Post([]hal.Descriptor{{Conn: conn}})
 	}
 	await(t, b, hal.Message, 4)
@@ -180,5 +179,29 @@ func TestOptionsReachTheDevice(t *testing.T) {
 	})
 	if _, err := real.Open("rxe0", hal.Options{"pkey": "0x8001"}); err == nil || !strings.Contains(err.Error(), "only in [0xffff]") {
 		t.Errorf("a foreign partition gave %v", err)
+	}
+}
+
+// Soft-RoCE sends what the region covers before it fails, and never completes the receive that this began.
+func TestBuffersComeBackFromMessagesThatWereCutShort(t *testing.T) {
+	d := bare(t, hal.Options{"receive_buffers": "8", "ack_timeout": "12"})
+	a, b := pair(t, d)
+	data := make([]byte, rcwire.FrameSize)
+	half := must(d.Register(data[:len(data)/2], hal.Source))
+	defer d.Deregister(half)
+	for i := range 18 { // so that replacements are lost too
+		connect(t, a, b, 1)
+		a.Post([]hal.Descriptor{{Conn: 1, Data: data, Region: half}})
+		await(t, a, hal.Broken, 1)
+		time.Sleep(2 * time.Millisecond)
+		a.Disconnect(1)
+		if b.Disconnect(1); i%9 == 8 {
+			a.Post([]hal.Descriptor{{Data: []byte("whole")}})
+			if got := await(t, b, hal.Message, 1)[0].Data; string(got) != "whole" {
+				t.Fatalf("%q came", got)
+			}
+			time.Sleep(d.retryTime())
+			b.Poll(nil)
+		}
 	}
 }

@@ -118,6 +118,11 @@ func (p *wirePort) reap() int {
 func (p *wirePort) received(wc *ibv.Completion) {
 	c := p.byQP[wc.QP()]
 	switch status, _ := wc.Status(); {
+	case p.queues.Stale(wc.ID()):
+		if c != nil {
+			p.fail(c, "a message stalled part of the way, and its buffer was given up")
+		}
+		return
 	case c == nil || c.broken:
 	case status != ibv.Success:
 		p.fail(c, p.explain(wc))

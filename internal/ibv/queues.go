@@ -26,8 +26,8 @@ type Queues struct {
 	srq         *C.struct_db_srq
 	receiver    *C.struct_db_qp
 	inbox       Arena
-	size        int      // of each buffer
-	lent, spent []uint64 // the buffers that the caller has, and those to be posted again
+	receives    []receive
+	lent, spent []uint64 // the ids of those that the caller has, and of those to be posted again
 
 	// Calls counts the calls into C that posted.
 	Calls int
@@ -80,49 +80,6 @@ func (c *Context) NewQueues(completions int, wake func()) (_ *Queues, err error)
 	return q, nil
 }
 
-// Share creates a receive queue of that depth, for all the queue pairs from NewQP.
-func (q *Queues) Share(depth int) (errno error) {
-	attr := C.struct_db_srq_init_attr{attr: C.struct_db_srq_attr{max_wr: C.uint32_t(depth), max_sge: 1}}
-	if q.srq, errno = C.db_create_srq(q.context.pd, &attr); q.srq == nil {
-		return Explain(failed("ibv_create_srq", errno))
-	}
-	return nil
-}
-
-// Stock makes and posts the buffers of the receive queue. Their ids count from 0.
-func (q *Queues) Stock(count, size int) (err error) {
-	if q.inbox, err = q.context.NewArena(count*size, LocalWrite); err != nil {
-		return err
-	}
-	q.size = size
-	for id := range uint64(count) {
-		q.Return(id)
-	}
-	for err == nil && len(q.spent) > 0 {
-		_, err = q.Poll(0)
-	}
-	return err
-}
-
-// Buffer returns the memory of a receive. Once that has completed, Lend it or Return it.
-func (q *Queues) Buffer(id uint64) []byte { return q.inbox.Bytes[int(id)*q.size:][:q.size] }
-
-// Lend keeps a buffer until TakeBack.
-func (q *Queues) Lend(id uint64) { q.lent = append(q.lent, id) }
-
-// Return has a Poll post a buffer again.
-func (q *Queues) Return(id uint64) { q.spent = append(q.spent, id) }
-
-// TakeBack returns all that were lent.
-func (q *Queues) TakeBack() {
-	if len(q.lent) > 0 {
-		q.spent, q.lent = append(q.spent, q.lent...), q.lent[:0]
-	}
-}
-
-// Stocked reports whether the device has all the buffers.
-func (q *Queues) Stocked() bool { return len(q.lent)+len(q.spent) == 0 }
-
 // Close destroys the queues. The caller has destroyed their queue pairs.
 func (q *Queues) Close() error {
 	var errs []error
@@ -137,6 +94,9 @@ func (q *Queues) Close() error {
 	}
 	if q.channel != nil {
 		errs = append(errs, check("ibv_destroy_comp_channel", C.db_destroy_comp_channel(q.channel)))
+	}
+	for i := range q.receives {
+		errs = append(errs, q.receives[i].own.Close())
 	}
 	return errors.Join(append(errs, q.inbox.Close())...)
 }
@@ -237,7 +197,8 @@ func (q *Queues) Poll(room int) ([]Completion, error) {
 	io := q.io
 	posted := min(len(q.spent), Batch)
 	for i, id := range q.spent[len(q.spent)-posted:] {
-		io.receives[i] = C.struct_db_receive{id: C.uint64_t(id), buffer: segment(q.Buffer(id), q.inbox.LKey)}
+		r := q.receive(id)
+		io.receives[i] = C.struct_db_receive{id: C.uint64_t(id), buffer: segment(r.bytes, r.lkey)}
 	}
 	n := C.db_poll(integer(q.cq), &io.completions[0], C.int(room), integer(q.srq), integer(q.receiver), &io.receives[0], C.int(posted))
 	if q.spent = q.spent[:len(q.spent)-posted]; n < 0 {
