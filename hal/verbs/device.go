@@ -116,7 +116,7 @@ func (d *device) findInline() int {
 	}
 	for _, inline := range []int{220, 92, 32} { // with their headers, these fill 4, 2 and 1 of a NIC's 64-byte blocks
 		if qp, err := queues.NewQP(1, inline); err == nil && qp.Destroy() == nil {
-			return inline
+			return min(inline, qp.Inline)
 		}
 	}
 	return 0

@@ -11,6 +11,7 @@ import (
 // QP is a queue pair.
 type QP struct {
 	Number   uint32
+	Inline   int // what it takes, which on hns may be less than was asked for
 	qp       *C.struct_db_qp
 	extended *C.struct_db_qp_ex // on SRD
 }
@@ -25,7 +26,7 @@ func (q *Queues) NewQP(depth, inline int) (*QP, error) {
 	if qp == nil {
 		return nil, Explain(failed("ibv_create_qp", errno))
 	}
-	return &QP{Number: uint32(qp.qp_num), qp: qp}, nil
+	return &QP{Number: uint32(qp.qp_num), Inline: int(attr.cap.max_inline_data), qp: qp}, nil
 }
 
 // Path is all that connects a queue pair to its peer.

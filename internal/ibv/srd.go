@@ -55,7 +55,7 @@ func (q *Queues) NewSRD(a EFAAttr, depth, receives int, qkey uint32) (*QP, error
 	if created == nil {
 		return nil, failed("efadv_create_qp_ex", errno)
 	}
-	qp, last := &QP{uint32(created.qp_num), created, C.db_ibv_qp_to_qp_ex(created)}, C.int(C.DB_QP_SQ_PSN)
+	qp, last := &QP{Number: uint32(created.qp_num), qp: created, extended: C.db_ibv_qp_to_qp_ex(created)}, C.int(C.DB_QP_SQ_PSN)
 	if a.retries {
 		last |= C.DB_QP_RNR_RETRY
 	}
