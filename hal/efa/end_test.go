@@ -70,18 +70,21 @@ func TestStalledPeersLeaveRoom(t *testing.T) {
 	if !testproc.OnModel(t, "-devices 2 -timeout 1h") {
 		return
 	}
-	const stalled = 20
+	const stalled = 200 // a large instance's ranks
 	a, far, near := openWire(t, 0, nil), openWire(t, 1, nil), openWire(t, 0, nil)
 	connect(t, a, near, stalled)
 	testproc.Order(t, "cut", "efa_1")
+	local, remote := a.expose(t, 8), Must(a.device.Import(t.Context(), far.expose(t, 8).Key))
 	for conn := range hal.Conn(stalled) {
 		connect(t, a, far, conn)
-		Expect(a.Post(slices.Repeat([]hal.Descriptor{{Conn: conn}}, 300)) > 0, "peer %d got no room", conn)
+		for _, d := range []hal.Descriptor{{Conn: conn}, {Op: hal.OpGet, Conn: conn, Data: local.Bytes, Region: local, Remote: remote}} {
+			Expect(a.Post(slices.Repeat([]hal.Descriptor{d}, 300)) > 0, "peer %d got no room", conn)
+		}
 	}
 	for range 300 {
-		a.post(hal.Descriptor{Conn: stalled, Flags: hal.SignalRemote})
+		a.post(hal.Descriptor{Conn: stalled, Flags: hal.SignalRemote, Data: []byte("through")})
 		OK(a.await(1)[0].Err)
-		near.await(1)
+		Expect(string(near.await(1)[0].Data) == "through", "the message is wrong")
 	}
 }
 

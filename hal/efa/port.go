@@ -18,8 +18,9 @@ import (
 )
 
 const (
-	// depth is how many sends, and how many reads and writes, a port has with the device.
-	depth = 256
+	// A port has room for depth sends with the device, and as many reads and writes. When those
+	// are all taken it adds more, up to maxDepth, with which the completion queue has 4,096 entries.
+	depth, moreDepth, maxDepth = 256, 32, 1920
 
 	// lookAgain is how often a sleeping port polls, on a driver without completion events.
 	lookAgain = time.Millisecond
@@ -43,7 +44,8 @@ type port struct {
 	qkey    uint32
 	sends   lane
 	moves   lane
-	outbox  ibv.Arena // a packet for each slot of sends
+	outbox  []ibv.Arena
+	packets []packet // of the outbox, one for each slot of sends
 	refused func(id uint64, err error)
 
 	conns   map[hal.Conn]*conn
@@ -51,6 +53,11 @@ type port struct {
 	timed   fifo.List[*conn]
 	failing []*conn // whose Broken waits for their last messages
 	cq      hal.CQ
+}
+
+type packet struct {
+	bytes []byte
+	lkey  uint32
 }
 
 func (d *device) NewPort(bell hal.Bell) (hal.Port, error) {
@@ -78,7 +85,7 @@ func (p *port) setUp() (err error) {
 			err = errors.Join(err, p.tearDown())
 		}
 	}()
-	n, receives := min(depth, d.attr.MaxSends), min(d.receiveBuffers, d.attr.MaxReceives)
+	receives := min(d.receiveBuffers, d.attr.MaxReceives)
 	if p.queues, err = d.context.NewQueues(p.entries(), p.bell.Ring); errors.Is(err, unix.EOPNOTSUPP) {
 		p.polled = true
 		p.queues, err = d.context.NewQueues(p.entries(), nil)
@@ -87,13 +94,10 @@ func (p *port) setUp() (err error) {
 		return err
 	}
 	p.qkey = rand.Uint32() >> 1 // the top bit is for privileged users
-	if err = p.sends.open(p, sendsBit, n, receives); err == nil {
+	if err = p.sends.open(p, sendsBit, receives); err == nil {
 		err = p.openMoves()
 	}
 	if err != nil {
-		return err
-	}
-	if p.outbox, err = d.context.NewArena(n*d.packet, 0); err != nil {
 		return err
 	}
 	p.bell.Ring() // the owner may have armed when there was nothing to arm
@@ -101,13 +105,13 @@ func (p *port) setUp() (err error) {
 }
 
 // entries is the size of the completion queue.
-func (p *port) entries() int { return 2*depth + p.device.receiveBuffers }
+func (p *port) entries() int { return 2*maxDepth + p.device.receiveBuffers }
 
 func (p *port) openMoves() error {
 	if p.moves.qp != nil || p.device.remote == 0 {
 		return nil
 	}
-	return p.moves.open(p, movesBit, len(p.sends.slots), 0)
+	return p.moves.open(p, movesBit, 0)
 }
 
 func (p *port) tearDown() error {
@@ -115,7 +119,11 @@ func (p *port) tearDown() error {
 	if p.queues != nil {
 		err, p.queues = errors.Join(err, p.queues.Close()), nil
 	}
-	return errors.Join(err, p.outbox.Close())
+	for i := range p.outbox {
+		err = errors.Join(err, p.outbox[i].Close())
+	}
+	p.outbox, p.packets = nil, nil
+	return err
 }
 
 func (p *port) Poll(out []hal.Completion) (n int) {

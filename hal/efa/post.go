@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -27,6 +28,7 @@ const opHangUp hal.Op = 0xff
 type lane struct {
 	qp    *ibv.QP
 	bit   uint64
+	limit int // of slots
 	slots []slot
 	free  []int
 }
@@ -37,16 +39,33 @@ type slot struct {
 	cancelled bool
 }
 
-func (l *lane) open(p *port, bit uint64, depth, receives int) (err error) {
-	if l.qp, err = p.queues.NewSRD(p.device.attr, depth, receives, p.qkey); errors.Is(err, unix.ENOMEM) {
+func (l *lane) open(p *port, bit uint64, receives int) (err error) {
+	limit := min(maxDepth, p.device.attr.MaxSends)
+	if l.qp, err = p.queues.NewSRD(p.device.attr, limit, receives, p.qkey); errors.Is(err, unix.ENOMEM) {
 		return fmt.Errorf("%w; all processes share the device's queue pairs, usually 256, and a Worker takes up to two", err)
-	} else if err == nil {
-		l.bit, l.slots = bit, make([]slot, depth)
-		for i := range depth {
-			l.free = append(l.free, i)
+	} else if err != nil {
+		return err
+	}
+	l.bit, l.limit = bit, limit
+	return l.grow(p, depth)
+}
+
+// grow adds up to n slots.
+func (l *lane) grow(p *port, n int) error {
+	if n = min(n, l.limit-len(l.slots)); n > 0 && l == &p.sends {
+		arena, err := p.device.context.NewArena(n*p.device.packet, 0)
+		if err != nil {
+			return err
+		}
+		p.outbox = append(p.outbox, arena)
+		for bytes := range slices.Chunk(arena.Bytes, p.device.packet) {
+			p.packets = append(p.packets, packet{bytes, arena.LKey})
 		}
 	}
-	return err
+	for range n {
+		l.free, l.slots = append(l.free, len(l.slots)), append(l.slots, slot{})
+	}
+	return nil
 }
 
 func (l *lane) busy() int { return len(l.slots) - len(l.free) }
@@ -99,6 +118,9 @@ func (p *port) start(c *conn, d *hal.Descriptor) bool {
 	default:
 		l, has = &p.moves, c.moving
 	}
+	if has == 0 && len(l.free) == 0 { // one host that has gone can stall hundreds of peers
+		_ = l.grow(p, moreDepth) // or else it waits for a slot
+	}
 	if !l.admits(has) {
 		return false
 	}
@@ -106,10 +128,10 @@ func (p *port) start(c *conn, d *hal.Descriptor) bool {
 	l.free, l.slots[i] = l.free[:len(l.free)-1], slot{Descriptor: *d, conn: c}
 	r := ibv.Request{ID: l.bit | uint64(i), Opcode: ibv.SendImm, Imm: d.Imm, To: &c.to}
 	if c.flying++; l == &p.sends {
-		packet := p.outbox.Bytes[i*p.device.packet:][:headerSize+len(d.Data)]
+		packet := p.packets[i].bytes[:headerSize+len(d.Data)]
 		binary.LittleEndian.PutUint64(packet, c.peer.ID|kind)
 		copy(packet[headerSize:], d.Data)
-		r.Local, r.LKey = packet, p.outbox.LKey
+		r.Local, r.LKey = packet, p.packets[i].lkey
 	} else {
 		key := d.Remote.Handle.(*rcwire.Key)
 		r.Opcode, r.Local, r.LKey, r.Remote, r.RKey = ibv.Write, d.Data, ibv.LocalKey(d.Region), key.Addr+d.Offset, key.RKey
