@@ -11,6 +11,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/hal/haltest"
 	"github.com/doorbell/doorbell/hal/soft"
@@ -92,6 +94,16 @@ func TestARegionOverTheDevicesLimitIsRefused(t *testing.T) {
 	register(t, wrapped, 1<<20)
 	if _, err := wrapped.Alloc(1<<20+1, hal.ReadWrite); !errors.Is(err, hal.ErrTooLarge) || !strings.Contains(err.Error(), "1048576") {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestAReadOnlyMapping(t *testing.T) {
+	d, mapped := bare(t, nil), must(unix.Mmap(-1, 0, 4096, unix.PROT_READ, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))
+	if _, err := d.Register(mapped, hal.ReadWrite); !errors.Is(err, unix.EFAULT) || !strings.Contains(err.Error(), "read-only mapping") {
+		t.Errorf("got %v", err)
+	}
+	if err := errors.Join(d.Deregister(must(d.Register(mapped, hal.ReadOnly))), unix.Munmap(mapped)); err != nil {
+		t.Error(err)
 	}
 }
 
@@ -188,7 +200,7 @@ func TestBuffersComeBackFromMessagesThatWereCutShort(t *testing.T) {
 	a, b := pair(t, d)
 	data := make([]byte, rcwire.FrameSize)
 	half := must(d.Register(data[:len(data)/2], hal.Source))
-	defer d.Deregister(half)
+	defer func() { _ = d.Deregister(half) }()
 	for i := range 18 { // so that replacements are lost too
 		connect(t, a, b, 1)
 		a.Post([]hal.Descriptor{{Conn: 1, Data: data, Region: half}})

@@ -37,7 +37,9 @@ func Address(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.Slic
 // Register registers buf, which the caller keeps in place until it deregisters it.
 func (c *Context) Register(buf []byte, access int) (MR, error) {
 	mr, errno := C.db_reg_mr(c.pd, C.uintptr_t(Address(buf)), C.size_t(len(buf)), C.int(access))
-	if mr == nil {
+	if mr == nil && errors.Is(errno, unix.EFAULT) && access&LocalWrite != 0 {
+		return MR{}, fmt.Errorf("registering %d bytes: %w; a NIC cannot write to a read-only mapping, nor from Linux 6.5 to a shared one of a file on disk", len(buf), failed("ibv_reg_mr", errno))
+	} else if mr == nil {
 		return MR{}, fmt.Errorf("registering %d bytes: %w", len(buf), Explain(failed("ibv_reg_mr", errno)))
 	}
 	return MR{uint32(mr.lkey), uint32(mr.rkey), mr}, nil
