@@ -74,7 +74,7 @@ func run() error {
 	mine, other := netip.AddrFrom4([4]byte{192, 0, 2, byte(1 + rank)}), netip.AddrFrom4([4]byte{192, 0, 2, byte(2 - rank)})
 	e := &end{made: map[*byte]int{}, sizes: map[int]int{}, mtu: roce.MTU(link.MTU, mine)}
 	e.framer = roce.NewFramer(roce.Path{SourceMAC: [6]byte(link.HardwareAddr), Source: mine, Target: other})
-	if e.NIC, err = xsk.Open(xsk.Config{Index: link.Index, Queues: 1, Frame: roce.FrameSize(e.mtu), Mode: os.Getenv("DOORBELL_XDP_MODE")}, func() {}); err != nil {
+	if e.NIC, err = xsk.Open(xsk.Config{Index: link.Index, Frame: roce.FrameSize(e.mtu), Mode: os.Getenv("DOORBELL_XDP_MODE")}, func() {}); err != nil {
 		return err
 	}
 	defer e.Close()

@@ -8,7 +8,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/safchain/ethtool"
 	"github.com/vishvananda/netlink"
 
 	"github.com/doorbell/doorbell/hal"
@@ -55,7 +54,7 @@ func start(index int, o options) (*engine, error) {
 	e.take, e.mtu = e.arrive, roce.MTU(link.Attrs().MTU, netip.IPv4Unspecified())
 	e.timer = time.AfterFunc(roce.Never, e.ring)
 	config := xsk.Config{
-		Index: index, Queues: receiveQueues(link.Attrs()), Mode: o.mode, BusyPoll: o.busyPoll,
+		Index: index, Mode: o.mode, BusyPoll: o.busyPoll,
 		Frame: roce.FrameSize(e.mtu), LinkFrame: link.Attrs().MTU + roce.EthernetSize + 2*roce.TagSize + 4, // drivers allow for two tags and the checksum
 	}
 	if link.Type() == "bond" && o.mode == "" {
@@ -72,17 +71,6 @@ func start(index int, o options) (*engine, error) {
 	}
 	e.tap.listen(index, &e.mu)
 	return e, nil
-}
-
-// receiveQueues asks the driver. One that cannot say uses all that it has made.
-func receiveQueues(link *netlink.LinkAttrs) int {
-	if tool, err := ethtool.NewEthtool(); err == nil {
-		defer tool.Close()
-		if c, err := tool.GetChannels(link.Name); err == nil && c.RxCount+c.CombinedCount > 0 {
-			return int(c.RxCount + c.CombinedCount)
-		}
-	}
-	return max(1, link.NumRxQueues)
 }
 
 func (e *engine) release() error {

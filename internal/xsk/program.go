@@ -21,6 +21,7 @@ const (
 
 	programName  = "doorbell"
 	maxAddresses = 256
+	maxQueues    = 4096
 )
 
 // program is the XDP program of one interface.
@@ -81,8 +82,8 @@ func (p *program) instructions() asm.Instructions {
 }
 
 // load makes the program. Close it even after an error.
-func (p *program) load(queues int) (err error) {
-	if p.sockets, err = ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.XSKMap, KeySize: 4, ValueSize: 4, MaxEntries: uint32(queues)}); err != nil {
+func (p *program) load() (err error) {
+	if p.sockets, err = ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.XSKMap, KeySize: 4, ValueSize: 4, MaxEntries: maxQueues}); err != nil {
 		return err
 	}
 	if p.addresses, err = ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.Hash, KeySize: 16, ValueSize: 1, MaxEntries: maxAddresses}); err != nil {

@@ -3,6 +3,7 @@ package xsk
 import (
 	"errors"
 	"fmt"
+	"math/bits"
 	"os"
 	"time"
 	"unsafe"
@@ -69,7 +70,7 @@ func (s *Socket) open(c *Config, queue, n int) (err error) {
 	} else if largest > MaxWhole && !c.Whole {
 		s.slot, flags = 2*s.chunk, flags|unix.XDP_USE_SG
 	}
-	if c.Mode == Generic || c.Whole {
+	if c.copies() {
 		flags |= unix.XDP_COPY
 	}
 	if s.umem, err = s.mmap(-1, 0, n*s.chunk+sendSlots*s.slot, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS); err != nil {
@@ -81,9 +82,10 @@ func (s *Socket) open(c *Config, queue, n int) (err error) {
 		return fmt.Errorf("locking %d KiB for queue %d: %w", len(s.umem)>>10, queue, err)
 	}
 	var at unix.XDPMmapOffsets
+	entries := 1 << bits.Len(uint(n-1))
 	if err := errors.Join(
-		mapRing(s, &s.fill, unix.XDP_UMEM_FILL_RING, unix.XDP_UMEM_PGOFF_FILL_RING, n, &at.Fr, &at),
-		mapRing(s, &s.received, unix.XDP_RX_RING, unix.XDP_PGOFF_RX_RING, n, &at.Rx, &at),
+		mapRing(s, &s.fill, unix.XDP_UMEM_FILL_RING, unix.XDP_UMEM_PGOFF_FILL_RING, entries, &at.Fr, &at),
+		mapRing(s, &s.received, unix.XDP_RX_RING, unix.XDP_PGOFF_RX_RING, entries, &at.Rx, &at),
 		mapRing(s, &s.sending, unix.XDP_TX_RING, unix.XDP_PGOFF_TX_RING, 2*sendSlots, &at.Tx, &at),
 		mapRing(s, &s.sent, unix.XDP_UMEM_COMPLETION_RING, unix.XDP_UMEM_PGOFF_COMPLETION_RING, 2*sendSlots, &at.Cr, &at),
 	); err != nil {

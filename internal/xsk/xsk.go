@@ -8,6 +8,8 @@ import (
 	"os"
 	"sync"
 
+	"github.com/safchain/ethtool"
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
 
@@ -31,7 +33,6 @@ var (
 // Config describes a NIC.
 type Config struct {
 	Index     int    // of the interface
-	Queues    int    // that it receives on
 	Frame     int    // the largest that it sends or takes, of at most 8 KiB
 	LinkFrame int    // the largest that the interface receives
 	Whole     bool   // do without multi-buffer support; Frame is at most MaxWhole
@@ -55,25 +56,26 @@ type NIC struct {
 
 // Open takes the interface over. From Arm on, a goroutine calls ring when a packet comes.
 func Open(c Config, ring func()) (_ *NIC, err error) {
-	n := &NIC{Config: c, Sockets: make([]Socket, c.Queues)}
+	n := &NIC{Config: c}
 	defer func() {
 		if err != nil {
 			err = errors.Join(err, n.Close())
 		}
 	}()
-	if err := n.program.load(c.Queues); err != nil {
+	if err := n.program.load(); err != nil {
 		return nil, fmt.Errorf("loading the XDP program: %w", err)
 	}
 	if err := n.program.attach(&n.Config); err != nil {
 		return nil, err
 	}
-	chunks := 2048 // room for the windows of four senders
-	if c.Queues > 8 {
-		chunks = 1024
+	queues, descriptors, err := receivers(c.Index) // only now, since virtio_net adds queues for a program
+	if err != nil {
+		return nil, err
 	}
+	n.Sockets = make([]Socket, queues)
 	for queue := range n.Sockets {
 		s := &n.Sockets[queue]
-		if err := s.open(&n.Config, queue, chunks); err != nil {
+		if err := s.open(&n.Config, queue, n.chunks(queues, descriptors)); err != nil {
 			return nil, err
 		}
 		if err := n.program.sockets.Put(uint32(queue), uint32(s.fd)); err != nil {
@@ -91,6 +93,41 @@ func Open(c Config, ring func()) (_ *NIC, err error) {
 	})
 	return n, nil
 }
+
+// receivers asks the driver for its receive queues, and the size of each. One that cannot say uses all that it has made.
+func receivers(index int) (queues, descriptors int, err error) {
+	l, err := netlink.LinkByIndex(index)
+	if err != nil {
+		return 0, 0, err
+	}
+	queues = max(1, l.Attrs().NumRxQueues)
+	if tool, err := ethtool.NewEthtool(); err == nil {
+		defer tool.Close()
+		if c, err := tool.GetChannels(l.Attrs().Name); err == nil && c.RxCount+c.CombinedCount > 0 {
+			queues = int(c.RxCount + c.CombinedCount)
+		}
+		if r, err := tool.GetRing(l.Attrs().Name); err == nil {
+			descriptors = int(r.RxPending)
+		}
+	}
+	return queues, descriptors, nil
+}
+
+// chunks returns how many each queue receives into.
+func (c *Config) chunks(queues, descriptors int) int {
+	n := 2048 // room for the windows of four senders
+	if queues > 8 {
+		n = 1024
+	}
+	if c.copies() {
+		return n
+	}
+	// With zero-copy, a driver that cannot fill its own ring asks for a wake-up at every poll.
+	return max(n, descriptors+512)
+}
+
+// copies reports whether zero-copy is ruled out.
+func (c *Config) copies() bool { return c.Mode == Generic || c.Whole }
 
 // Batch is how many frames Receive takes from one queue.
 const Batch = 64
