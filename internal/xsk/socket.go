@@ -46,7 +46,7 @@ type Socket struct {
 	slot       int              // their size: one chunk, or two
 	free       []uint8          // the last to come back is used first, since it is in cache
 	parts      [sendSlots]uint8 // of each slot, that the kernel has
-	unfinished bool             // the kernel has yet to take some
+	unfinished bool             // the kernel has yet to take some, or to give any back
 }
 
 func (s *Socket) mmap(fd int, offset int64, size, flags int) ([]byte, error) {
@@ -172,6 +172,7 @@ func (s *Socket) giveBack() {
 func (s *Socket) Frame() []byte {
 	if len(s.free) == 0 {
 		if s.reclaim(); len(s.free) == 0 {
+			s.unfinished = true // a zero-copy driver may report what it has sent only when prompted
 			return nil
 		}
 	}
