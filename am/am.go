@@ -34,7 +34,8 @@ const (
 //
 // An eager message is a frameWhole, or a frameFirst and some of frameMore. Any other
 // is a rendezvous: it is offered, taken, and only then sent in parts. Takes are
-// served in their order, so a part need not name its message.
+// served in their order, so a part need not name its message. A take of some
+// bytes, but not all, is a peek: the offer stands after it, until another take.
 const (
 	// From the sender.
 	frameWhole   = iota // the header, then the data

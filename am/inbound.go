@@ -22,6 +22,7 @@ type Inbound struct {
 	offered   bool // and not yet taken
 	announced bool
 	complete  bool
+	cut       cut
 	filled    int // of the bytes that are due
 	due       int
 	held      []byte
@@ -29,6 +30,16 @@ type Inbound struct {
 	wanted    int
 	place     fifo.Elem[*Inbound]
 }
+
+// cut is how a message of which only the start is landing can still be given back.
+type cut uint8
+
+const (
+	cutNone  cut = iota
+	cutHeld      // all of it is held too
+	cutPeek      // its sender keeps it on offer
+	cutStale     // it has been given back, and the rest of that peek is dropped
+)
 
 // Taker is where a message lands.
 type Taker interface {
@@ -66,9 +77,16 @@ func (m *Inbound) announce() {
 
 // Land has the first n bytes go to t, which may be over before it returns. The rest are dropped.
 func (m *Inbound) Land(n int, t Taker) {
-	m.taker, m.wanted = t, n
+	if m.taker, m.wanted = t, n; m.cut >= cutPeek {
+		return // peeked goes on with it
+	}
+	if m.cut = cutNone; n > 0 && n < m.Size {
+		m.cut = cutHeld
+	}
 	if s := m.source; m.offered {
-		m.offered, m.due = false, n
+		if m.offered, m.due = false, n; m.cut == cutHeld {
+			m.cut = cutPeek
+		}
 		s.taken.Push(&m.place)
 		s.peer.reply(reply{kind: frameTake, number: m.number, size: n, source: s})
 		return
@@ -89,12 +107,21 @@ type nobody struct{}
 func (nobody) Fill(int, []byte)       {}
 func (nobody) Landed(*Inbound, error) {}
 
-// GiveBack undoes a Land of the whole message. The caller copies what it has been
-// given so far to the slice that is returned.
-func (m *Inbound) GiveBack() []byte {
+// GiveBack undoes a Land. The caller copies what it has been given so far to the slice that is
+// returned. It reports false if the caller has all the bytes that it wanted, and the rest are gone.
+func (m *Inbound) GiveBack() (landed []byte, ok bool) {
+	switch {
+	case m.cut >= cutPeek:
+		m.cut = cutStale
+	case m.cut == cutHeld:
+	case m.wanted < m.Size:
+		return nil, false
+	default:
+		m.hold()
+		landed = m.held[:m.filled]
+	}
 	m.taker = nil
-	m.hold()
-	return m.held[:m.filled]
+	return landed, true
 }
 
 // hold makes room for the data. It rounds up, so that growing sizes allocate rarely.
@@ -110,13 +137,17 @@ func (m *Inbound) fill(data []byte) bool {
 	if len(data) > m.due-m.filled {
 		return false
 	}
-	if m.taker == nil {
+	if m.taker == nil && m.cut == cutNone || m.cut == cutHeld {
 		m.hold()
 		kernel.Copy(m.held[m.filled:], data)
-	} else if n := min(len(data), m.wanted-m.filled); n > 0 {
+	}
+	if n := min(len(data), m.wanted-m.filled); n > 0 && m.taker != nil && m.cut != cutStale {
 		m.taker.Fill(m.filled, data[:n])
 	}
 	if m.filled += len(data); m.filled < m.due {
+		return true
+	} else if m.cut >= cutPeek {
+		m.peeked()
 		return true
 	}
 	m.complete = true
@@ -126,6 +157,16 @@ func (m *Inbound) fill(data []byte) bool {
 		m.announce()
 	}
 	return true
+}
+
+// peeked makes m an offer again. A Taker that has its bytes then takes no more, which ends it.
+func (m *Inbound) peeked() {
+	if m.place.Remove(); m.cut == cutPeek {
+		m.wanted = 0
+	}
+	if m.offered, m.cut, m.filled = true, cutNone, 0; m.taker != nil {
+		m.Land(m.wanted, m.taker)
+	}
 }
 
 // detach has the stream forget m.
@@ -156,7 +197,7 @@ func (m *Inbound) end(err error) {
 		m.taker.Landed(m, err)
 	}
 	m.Note, m.source, m.taker, m.held = nil, nil, nil, m.held[:0]
-	m.cost, m.filled, m.offered, m.announced, m.complete = 0, 0, false, false, false
+	m.cost, m.filled, m.cut, m.offered, m.announced, m.complete = 0, 0, cutNone, false, false, false
 	if c := s.channel; c.mode == slotted || worthKeeping(c.free.Len(), m.held) {
 		c.free.Put(m)
 	}

@@ -36,6 +36,8 @@ type Outbound struct {
 	piece   int // in each frame
 
 	data      []byte // the next of them: all, or those that are staged
+	whole     []byte // data, and left, as they were before a peek
+	size      int    // zero outside one
 	scattered bool
 	cursor    *layout.Cursor
 	stage     *[]byte
@@ -224,6 +226,9 @@ func (m *Outbound) take(n uint64) bool {
 	if m.state != outboundOffered || n > uint64(m.left) {
 		return false
 	}
+	if n > 0 && n < uint64(m.left) {
+		m.whole, m.size = m.data, m.left
+	}
 	m.state, m.left, m.piece = outboundTaken, int(n), m.stream.piece(int(n))
 	m.stream.taken.Push(&m.place)
 	m.relieve()
@@ -270,7 +275,7 @@ func (m *Outbound) report(err error) {
 	}
 	m.relieve()
 	s.copied -= m.cost
-	m.data, m.stage, m.request, m.owner, m.cost = nil, nil, nil, nil, 0
+	m.data, m.whole, m.size, m.stage, m.request, m.owner, m.cost = nil, nil, 0, nil, nil, nil, 0
 	if events.Finish(r, err); owner != nil {
 		owner.Sent(err)
 	}

@@ -188,7 +188,13 @@ func (m *Outbound) next(n int) []byte {
 
 func (m *Outbound) sent(n int, budget *int) {
 	*budget -= n
-	if m.data, m.left = m.data[n:], m.left-n; m.left == 0 {
+	if m.data, m.left = m.data[n:], m.left-n; m.left == 0 && m.size == 0 {
 		m.finish(nil)
+	} else if m.left == 0 {
+		m.place.Remove()
+		if m.state, m.data, m.left, m.size = outboundOffered, m.whole, m.size, 0; m.scattered {
+			m.data = nil
+			m.cursor.Rewind()
+		}
 	}
 }

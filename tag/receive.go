@@ -186,7 +186,7 @@ func (rv *receive) truncation(size int) error {
 }
 
 // Cancel implements events.Canceler. A message that has begun to land goes back among the
-// unexpected ones, unless it is being truncated, which would have been its end anyway.
+// unexpected ones, unless it is being truncated and the buffer is already full.
 func (rv *receive) Cancel() {
 	e, m := rv.engine, rv.landing
 	if m == nil {
@@ -194,13 +194,15 @@ func (rv *receive) Cancel() {
 		return
 	}
 	rv.landing = nil
-	if err := rv.truncation(m.in.Size); err != nil {
+	landed, ok := m.in.GiveBack()
+	if !ok {
+		err := rv.truncation(m.in.Size)
 		m.in.Discard()
 		e.recycle(m)
-		rv.finish(fmt.Errorf("%w, and dropped by a cancel before its start had landed", err))
+		rv.finish(err)
 		return
 	}
-	if landed := m.in.GiveBack(); rv.kind == receiveScattered {
+	if rv.kind == receiveScattered {
 		rv.cursor.Rewind()
 		rv.cursor.Pack(landed)
 	} else {

@@ -258,6 +258,41 @@ func TestCancellingPartWay(t *testing.T) {
 	})
 }
 
+// Each round cancels one poll later, until the receive has won.
+func TestCancellingATruncationLosesNothing(t *testing.T) {
+	Run(t, 1, func(r *Rank) {
+		from, to := Must(r.NewWorker()), Must(r.NewWorker())
+		var sending, receiving events.Request
+		m, envelope := tag.Match{From: from.Endpoint()}, tag.Envelope{To: to.Endpoint()}
+		for _, size := range []int{100_000, 600_000} {
+			data, buf := Pattern(size, 1), make([]byte, size)
+			for i, source := range []doorbell.Layout{doorbell.Bytes(data), doorbell.List(data[:7], data[7:])} {
+				for polls, won := 0, false; !won && polls < 20; polls++ {
+					var status tag.Status
+					clear(buf)
+					OK(from.Tags(0).SendTo(envelope, source, &sending))
+					advance(r, func() bool { _, ok := to.Tags(0).TryProbe(m); return ok }, from, to)
+					room := size/2 + i
+					OK(to.Tags(0).RecvMatch(m, doorbell.Bytes(buf[:room]), &status, &receiving))
+					for poll := range polls {
+						[]*doorbell.Worker{from, to}[poll%2].Advance()
+					}
+					receiving.Cancel()
+					if won = !errors.Is(to.Wait(r.Ctx, &receiving), context.Canceled); !won {
+						clear(buf)
+						room = size >> (polls / 2 % 2)
+						OK(to.Tags(0).RecvMatch(m, doorbell.Bytes(buf[:room]), &status, &receiving))
+					}
+					advance(r, func() bool { return receiving.Done() && sending.Done() }, from, to)
+					OK(sending.Err())
+					Expect(status.Size == size && errors.Is(receiving.Err(), doorbell.ErrTruncated) == (room < size) && bytes.Equal(buf[:room], data[:room]),
+						"%d of %d bytes are wrong, with %v, after a cancel at poll %d", room, size, receiving.Err(), polls)
+				}
+			}
+		}
+	})
+}
+
 func TestALostPeerFailsOnlyItsOwn(t *testing.T) {
 	Both(t, 3, func(r *Rank) {
 		tags, buf := r.API.Tags(0), doorbell.Bytes(make([]byte, 4))
