@@ -37,6 +37,10 @@ type purpose uint8
 const (
 	forFlush purpose = iota
 	forFence
+
+	// These two leave the errors that they report for a flush or a fence to report too, since
+	// their callers may not be the ones who started the operations.
+	forUnlock
 	forNotify // a fence that also fails if a write before it is cancelled
 )
 
@@ -45,6 +49,7 @@ const (
 type failure struct {
 	err         error
 	first, last uint64
+	told        [forNotify + 1]uint64 // by purpose, the mark before which they have been reported
 }
 
 func (t *target) append(m *mark) {
@@ -62,7 +67,7 @@ func (t *target) settle(m *mark, err error) {
 	case err == nil:
 		t.view.settled()
 	case f.err == nil:
-		*f = failure{err, m.number, m.number} // it stays unsettled until it is reported
+		*f = failure{err: err, first: m.number, last: m.number} // it stays unsettled until it is reported
 	default:
 		if f.last = max(f.last, m.number); m.number < f.first {
 			f.err, f.first = err, m.number
@@ -85,25 +90,27 @@ func (t *target) spoil(m *mark) {
 
 // pass lets the flushes at the front of the order go by.
 func (t *target) pass() {
-	reported := uint64(0)
+	f := &t.failure
+	told := f.told
 	for e := t.order.Front(); e != nil && e.Value.flush != nil; e = t.order.Front() {
-		m := e.Value
-		if e.Remove(); t.failure.err != nil && t.failure.first < m.number {
-			reported = m.number
-			if m.flush.purpose == forFlush || !t.view.window.closed.Load() { // a closed window is no concern of a fence's
-				m.flush.err = cmp.Or(m.flush.err, t.failure.err)
+		m, purpose := e.Value, e.Value.flush.purpose
+		if e.Remove(); f.err != nil && f.first < m.number {
+			if purpose != forFlush && t.view.window.closed.Load() { // a closed window is no concern of a fence's
+				f.told[forFence] = m.number
+			} else if f.told[purpose] = m.number; told[purpose] <= f.last {
+				m.flush.err = cmp.Or(m.flush.err, f.err)
 			}
 		}
-		if m.flush.purpose == forNotify && t.spoiled[0] < m.number && m.number <= t.spoiled[1] {
+		if purpose == forNotify && t.spoiled[0] < m.number && m.number <= t.spoiled[1] {
 			m.flush.err = cmp.Or(m.flush.err, errSpoiled)
 		}
 		m.flush.passed()
 	}
-	if t.failure.err != nil && t.failure.last < reported {
-		t.failure.err = nil
+	if f.err != nil && f.last < max(f.told[forFlush], f.told[forFence]) {
+		f.err = nil
 		t.view.settled()
 	}
-	if t.order.Front() == nil && t.failure.err == nil {
+	if t.order.Front() == nil && f.err == nil {
 		t.place.Remove()
 		t.fenced.Remove()
 	}

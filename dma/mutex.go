@@ -106,7 +106,7 @@ func (m *WorkerMutex) Unlock(r *events.Request) error {
 	}
 	c.name(m, m.ticket, plainly)
 	m.ticket = 0
-	c.afterFence(forFence, allRanks, func(c *chain, err error) {
+	c.afterFence(forUnlock, allRanks, func(c *chain, err error) {
 		c.err = err
 		c.ask(handleUnlock, func(c *chain, err error) {
 			if err != nil {

@@ -82,8 +82,9 @@ func (s *WorkerSync) fence(purpose purpose, rank int, r *events.Request) error {
 		return err
 	}
 	for e := s.busy.Front(); e != nil; e = e.Next() {
-		if rank == allRanks || e.Value.part.rank == rank {
-			f.marks = append(f.marks, mark{flush: f, target: e.Value})
+		// The last case lets go of an error that nobody can flush any more.
+		if t := e.Value; rank == allRanks || t.part.rank == rank || t.order.Front() == nil && t.view.window.closed.Load() {
+			f.marks = append(f.marks, mark{flush: f, target: t})
 		}
 	}
 	f.start()

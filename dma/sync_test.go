@@ -81,6 +81,21 @@ func TestAFailedPutIsNeverNotified(t *testing.T) {
 	})
 }
 
+func TestUnlockAndNotifyLeaveAnErrorForTheFlush(t *testing.T) {
+	Both(t, 1, func(r *Rank) {
+		region, s := Must(r.Register(make([]byte, 8), doorbell.ReadWrite)), r.API.Sync()
+		m, mutex := r.API.Memory(Must(r.Import(r.Ctx, Must(region.Key())))), s.Mutex(0, 0)
+		OK(errors.Join(region.Withdraw(), m.PostPut(0, []byte{1})))
+		for _, want := range []error{doorbell.ErrKey, nil} {
+			OK(mutex.Lock().Wait(r.Ctx))
+			Is(mutex.Unlock().Wait(r.Ctx), want)
+			Is(s.Notify(0).Wait(r.Ctx), want)
+		}
+		Is(m.Flush(r.Ctx), doorbell.ErrKey)
+		OK(s.FenceAll().Wait(r.Ctx))
+	})
+}
+
 // The owner of the memory is stopped, so rank 0's put is on its way when it is cancelled.
 func TestACancelledPutNeverLandsUnderTheNextHolder(t *testing.T) {
 	const size = 1 << 20
