@@ -176,3 +176,23 @@ func TestAHeldLockHoldsUpOnlyItsOwn(t *testing.T) {
 		meet()
 	})
 }
+
+func TestRegionsOverTheSameBytesSumExactly(t *testing.T) {
+	const n, rounds = 2048, 20
+	Run(t, 1, func(r *Rank) {
+		win := Must(r.NewWindow(r.Ctx, 8*(n+1)))
+		again := Must(r.Import(r.Ctx, Must(Must(r.Register(win.Bytes()[8:], doorbell.ReadWrite)).Key())))
+		ones := dma.ValuesOf(slices.Repeat([]int64{1}, n))
+		release := win.HoldLock(0, 0)
+		for range rounds {
+			again.Start(dma.Add(doorbell.Strided(0, 8*n), ones, 1)).Release()
+		}
+		Is(again.Flush(r.Soon()), context.DeadlineExceeded) // the window's accumulate is not over
+		release()
+		for range rounds {
+			OK(win.Do(r.Ctx, 0, dma.Add(doorbell.Strided(8, 8*n), ones, 1)))
+		}
+		OK(again.Flush(r.Ctx))
+		Expect(slices.Equal(Must(dma.Elements[int64](win.Bytes()))[1:], slices.Repeat([]int64{2 * rounds}, n)), "the sums are wrong")
+	})
+}

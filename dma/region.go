@@ -50,8 +50,10 @@ func (m *Memory) adopt(size int, access hal.Access, create func(hal.Device) (*ha
 		return nil, err
 	}
 	r.bytes, r.handles = first.Bytes[:size:size], []*hal.Region{first}
-	r.service = &service{bytes: r.bytes, access: access, holder: holderOf(m.node.Rank)}
-	r.service.guard.Store(guardOf(first.Bytes, size))
+	r.service = &service{bytes: r.bytes, access: access, holder: holderOf(m.node.Rank), memory: m}
+	if g := guardOf(first.Bytes, size); g != nil {
+		r.service.adoptGuard(g)
+	}
 	first.Attach(r.service)
 	if err := m.locked(func() { m.regions[r] = struct{}{} }); err != nil {
 		_ = r.Close() // the device may have closed too
@@ -112,7 +114,9 @@ func (r *Region) deregister(from int) error {
 		}
 	}
 	err := errors.Join(errs...)
-	r.withdrawn = err == nil
+	if r.withdrawn = err == nil; r.withdrawn && r.service != nil {
+		r.service.unlist()
+	}
 	return err
 }
 
@@ -126,9 +130,11 @@ func (r *Region) Close() error {
 	}
 	var err error
 	if free := r.handles[0].Free; free != nil {
+		r.service.unlist()
 		err = errors.Join(r.deregister(1), free())
 	} else {
 		err = r.deregister(0)
+		r.service.unlist()
 	}
 	r.closed, r.withdrawn, r.bytes, r.handles, r.service = true, true, nil, nil, nil
 	_ = r.memory.locked(func() { delete(r.memory.regions, r) })

@@ -4,9 +4,9 @@ import (
 	"encoding/binary"
 	"fmt"
 	"sync/atomic"
-	"unsafe"
 
 	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/fifo"
 	"github.com/doorbell/doorbell/internal/kernel"
 	"github.com/doorbell/doorbell/internal/layout"
 )
@@ -24,6 +24,8 @@ type service struct {
 	access hal.Access
 	holder uint64
 	guard  atomic.Pointer[guard] // a registered region's is made on first use
+	memory *Memory
+	place  fifo.Elem[*service] // among the guarded
 }
 
 const (
@@ -110,15 +112,15 @@ func (s *service) run(runs []byte, n, element int) (layout.Run, error) {
 	return layout.Run{Offset: int(offset), Block: int(block), Count: int(count), Stride: int(stride)}, nil
 }
 
-// guardFor returns the guard, if the region's address suits words of that size.
-func (s *service) guardFor(word int) (*guard, error) {
-	if uintptr(unsafe.Pointer(unsafe.SliceData(s.bytes)))%uintptr(word) != 0 {
-		return nil, hal.ErrAlign
+// guardFor returns the guard or who is in its way, if the region's address suits words of that size.
+func (s *service) guardFor(word int) (_ *guard, holder uint64, _ error) {
+	if s.address()%word != 0 {
+		return nil, 0, hal.ErrAlign
 	}
 	if s.guard.Load() == nil {
-		s.guard.CompareAndSwap(nil, new(guard))
+		holder = s.makeGuard()
 	}
-	return s.guard.Load(), nil
+	return s.guard.Load(), holder, nil
 }
 
 func (s *service) accumulate(how *kernel.Combiner, runs, data []byte, skip uint64, reply []byte) error {
@@ -126,11 +128,11 @@ func (s *service) accumulate(how *kernel.Combiner, runs, data []byte, skip uint6
 	if size < 4 || len(reply) != accumulateReplySize || skip > uint64(len(data)) || skip%uint64(size) != 0 {
 		return errRequest
 	}
-	g, err := s.guardFor(wordOf(how.Type))
+	g, holder, err := s.guardFor(wordOf(how.Type))
 	if err != nil {
 		return err
 	}
-	done, holder := int(skip), uint64(0)
+	done := int(skip)
 	for start := 0; len(runs) > 0 && holder == 0; runs = runs[runSize:] {
 		run, err := s.run(runs, len(data)-start, size)
 		if err != nil {
@@ -162,11 +164,12 @@ func (s *service) atomic(request *[atomicRequestSize]byte, reply []byte) error {
 	} else if len(reply) != atomicReplySize {
 		return errRequest
 	}
-	g, err := s.guardFor(a.size())
+	g, holder, err := s.guardFor(a.size())
 	if err != nil {
 		return err
+	} else if holder == 0 {
+		holder = g.mark(offset, s.holder)
 	}
-	holder := g.mark(offset, s.holder)
 	if le.PutUint64(reply[8:], holder); holder == 0 {
 		le.PutUint64(reply, a.apply(s.bytes[offset:]))
 	}

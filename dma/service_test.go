@@ -16,6 +16,7 @@ func confined(t *testing.T, request []byte, reply int) (served bool) {
 		mem := make([]byte, 3*256)
 		s := &service{bytes: mem[256:512], access: access, holder: 1}
 		served = s.Serve(request, make([]byte, reply)) == nil
+		s.unlist()
 		if access == hal.ReadWrite {
 			clear(s.bytes)
 		}
