@@ -127,6 +127,19 @@ func TestServiceHasEveryLayer(t *testing.T) {
 	})
 }
 
+func TestAReusedNumberHasNoNotifications(t *testing.T) {
+	service(t, func(s *served) {
+		c := Must(doorbell.Dial(s.ctx, s.Addr().String(), secret))
+		OK(c.Sync().Notify(s.ctx, doorbell.ServerRank))
+		OK(errors.Join(s.Sync().WaitNotified(s.ctx, c.Rank(), 1), c.Close()))
+		Is(s.left(c.Rank()), doorbell.ErrPeerLost)
+		Must(s.NewWorker()).Core().Node().Admit(c.Rank()) // as after a million clients that sent none
+		for ; s.Sync().Notified(c.Rank()) != 0; time.Sleep(time.Millisecond) {
+			OK(s.ctx.Err())
+		}
+	}, nil)
+}
+
 func addZeros() *dma.Transfer {
 	return dma.Add(doorbell.Strided(512<<10, 256<<10), dma.ValuesOf(make([]int64, 32<<10)), 1)
 }

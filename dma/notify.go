@@ -81,16 +81,21 @@ func (c *chain) sendNotify(err error) {
 
 func (s *WorkerSync) from(rank int) *notifications {
 	n := s.notified[rank]
-	if n == nil {
+	if n == nil || s.outlived(rank, n) {
 		n = new(notifications)
 		s.notified[rank] = n
 	}
 	return n
 }
 
+// outlived reports whether n is of a client whose number another has since been given.
+func (s *WorkerSync) outlived(rank int, n *notifications) bool {
+	return n.left && s.worker.Node().Peer(rank).Err() == nil
+}
+
 // Notified returns how many notifications from that rank had come at the last Advance.
 func (s *WorkerSync) Notified(rank int) uint64 {
-	if n := s.notified[rank]; n != nil {
+	if n := s.notified[rank]; n != nil && !s.outlived(rank, n) {
 		return n.count
 	}
 	return 0
@@ -141,7 +146,9 @@ func (s *WorkerSync) notifierLost(at events.Endpoint, err error) {
 func (s *WorkerSync) notifierLeft(at events.Endpoint) {
 	if n := s.notified[at.Rank]; n != nil && !n.left && at == s.at(at.Rank) {
 		if n.left = true; s.left.Len() == events.Remembered {
-			delete(s.notified, s.left.Pop())
+			if oldest := s.left.Pop(); s.notified[oldest] != nil && s.notified[oldest].left {
+				delete(s.notified, oldest)
+			}
 		}
 		s.left.Push(at.Rank)
 	}
