@@ -3,12 +3,14 @@ package shm
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"net"
 	"os"
 	"slices"
 	"sync/atomic"
 	"syscall"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -36,6 +38,7 @@ type link struct {
 	sock  *net.UnixConn
 	raw   syscall.RawConn
 	wakes [lanes]func(fd uintptr)
+	owed  [lanes]atomic.Bool // a wake-up waits for room
 
 	watch   sockets.Watch
 	failure atomic.Pointer[error]
@@ -110,12 +113,23 @@ func (l *link) open(ctx context.Context, file *os.File, h hal.Handshake) (err er
 		return err
 	}
 	for lane := range l.wakes {
-		word := []byte{byte(lane)}
-		// If the socket is full, the peer has wake-ups enough.
-		l.wakes[lane] = func(fd uintptr) { _ = unix.Send(int(fd), word, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL) }
+		l.wakes[lane] = l.waker(lane)
 	}
 	l.users.Store(lanes)
 	return nil
+}
+
+// waker returns what sends a lane's wake-up. A full socket may hold only the other lane's, so it then tries again.
+func (l *link) waker(lane int) func(fd uintptr) {
+	word := []byte{byte(lane)}
+	return func(fd uintptr) {
+		if errors.Is(unix.Send(int(fd), word, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL), unix.EAGAIN) && !l.owed[lane].Swap(true) {
+			time.AfterFunc(time.Millisecond, func() {
+				l.owed[lane].Store(false)
+				_ = l.raw.Control(l.wakes[lane]) // fails once the link has
+			})
+		}
+	}
 }
 
 // listen calls woken for each of the peer's wake-ups, and ended when there will be no more. Neither touches the rings.
