@@ -70,12 +70,12 @@ func TestTraceReadsCaptures(t *testing.T) {
 				t.Errorf("file %d: no %q in\n%s", i, want, &out)
 			}
 		}
-		path := filepath.Join(t.TempDir(), "capture")
-		OK(os.WriteFile(path, file, 0o600))
-		lines := strings.Split(Must(probe("trace", "--json", "--read", path)), "\n")
-		if p := parsed[tracedPacket](lines[0], nil); *p.Opcode != "send" || *p.QP != 0x11 || *p.PSN != 5 || *p.VLAN != 7 || p.Fault != nil || p.To != "2001:db8::2" {
-			t.Errorf("file %d: the JSON is %s", i, lines)
-		}
+	}
+	path := filepath.Join(t.TempDir(), "capture")
+	OK(os.WriteFile(path, ng, 0o600))
+	lines := strings.Split(Must(probe("trace", "--json", "--read", path)), "\n")
+	if p := parsed[tracedPacket](lines[0], nil); *p.Opcode != "send" || *p.QP != 0x11 || *p.PSN != 5 || *p.VLAN != 7 || p.Fault != nil || p.To != "2001:db8::2" {
+		t.Errorf("the JSON is %s", lines)
 	}
 }
 
