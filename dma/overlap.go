@@ -1,17 +1,40 @@
 package dma
 
 import (
+	"math/bits"
+	"slices"
 	"sync"
 	"unsafe"
-
-	"github.com/doorbell/doorbell/internal/fifo"
 )
 
 // guarded is the regions of the process that have a guard and are not withdrawn. Where two
 // cover the same bytes, both guards are marked there, so that their accumulates use compare-swap.
 var guarded struct {
 	sync.Mutex
-	services fifo.List[*service]
+
+	// A region of under 2^c bytes is in class c, and there in the bucket of its address over 2^c.
+	classes [64]map[int][]*service
+}
+
+func (s *service) bucket() (class, bucket int) {
+	class = bits.Len(uint(len(s.bytes)))
+	return class, s.address() >> class
+}
+
+// neighbours returns some guarded regions, among them all that overlap s.
+func (s *service) neighbours() (near []*service) {
+	for class, buckets := range guarded.classes {
+		if first, last := s.address()>>class-1, (s.address()+len(s.bytes))>>class; last-first < len(buckets) {
+			for bucket := first; bucket <= last; bucket++ {
+				near = append(near, buckets[bucket]...)
+			}
+		} else {
+			for _, all := range buckets {
+				near = append(near, all...)
+			}
+		}
+	}
+	return near
 }
 
 func (s *service) address() int {
@@ -27,8 +50,11 @@ func (s *service) adoptGuard(g *guard) {
 
 func (s *service) list(g *guard) {
 	s.guard.Store(g)
-	s.place.Value = s
-	guarded.services.Push(&s.place)
+	class, bucket := s.bucket()
+	if guarded.classes[class] == nil {
+		guarded.classes[class] = make(map[int][]*service)
+	}
+	guarded.classes[class][bucket] = append(guarded.classes[class][bucket], s)
 }
 
 // makeGuard gives a registered region one, or returns who is in the way.
@@ -39,8 +65,7 @@ func (s *service) makeGuard() (holder uint64) {
 		return 0
 	}
 	g := new(guard)
-	for e := guarded.services.Front(); e != nil; e = e.Next() {
-		other := e.Value
+	for _, other := range s.neighbours() {
 		start, end := max(s.address(), other.address()), min(s.address()+len(s.bytes), other.address()+len(other.bytes))
 		if start >= end {
 			continue
@@ -61,7 +86,12 @@ func (s *service) makeGuard() (holder uint64) {
 func (s *service) unlist() {
 	guarded.Lock()
 	defer guarded.Unlock()
-	s.place.Remove()
+	class, bucket := s.bucket()
+	if rest := slices.DeleteFunc(guarded.classes[class][bucket], func(other *service) bool { return other == s }); len(rest) > 0 {
+		guarded.classes[class][bucket] = rest
+	} else {
+		delete(guarded.classes[class], bucket)
+	}
 }
 
 // markAll is mark for n bytes.

@@ -6,7 +6,6 @@ import (
 	"sync/atomic"
 
 	"github.com/doorbell/doorbell/hal"
-	"github.com/doorbell/doorbell/internal/fifo"
 	"github.com/doorbell/doorbell/internal/kernel"
 	"github.com/doorbell/doorbell/internal/layout"
 )
@@ -25,7 +24,6 @@ type service struct {
 	holder uint64
 	guard  atomic.Pointer[guard] // a registered region's is made on first use
 	memory *Memory
-	place  fifo.Elem[*service] // among the guarded
 }
 
 const (
