@@ -75,21 +75,31 @@ func TestAgainstTheRealPeers(t *testing.T) {
 		t.Fatal(err)
 	}
 	for _, name := range headline {
-		for _, c := range f.contestants(suites[0], name, options{time: 5 * time.Millisecond}) {
+		for _, c := range f.contestants(suites[0], name, options{time: 5 * time.Millisecond, ranks: 2}) {
 			if s, err := c.run(ctx); err != nil || s.value <= 0 || s.unit == "" || s.lines[1] <= 0 {
 				t.Errorf("%s, %s: %+v, %v", c.name, name, s, err)
 			}
 		}
 	}
+	for _, name := range []string{"tag-lat/8", "allreduce/24"} {
+		for _, c := range f.contestants(suites[1], name, options{time: 5 * time.Millisecond, ranks: 3, p99: true, collect: true})[:2] {
+			if s, err := c.run(ctx); err != nil || s.value <= 0 {
+				t.Errorf("%s, %s among three: %+v, %v", c.name, name, s, err)
+			}
+		}
+	}
 }
 
-func TestMemoryAndCache(t *testing.T) {
+func TestMemoryScaleAndCache(t *testing.T) {
 	needPeers(t)
 	t.Chdir("..")
 	var memory strings.Builder
 	f := &field{hwprobe: t.TempDir() + "/hwprobe", mpirun: "mpirun.openmpi", openCC: []string{"mpicc.openmpi"}}
 	if err := f.compareMemory(t.Context(), &memory, 4); err != nil || strings.Count(memory.String(), "KiB for each peer") != 4 {
 		t.Errorf("%v\n%s", err, &memory)
+	}
+	if out, err := output(t.Context(), nil, "go", "run", "./cmd/doorbell-run", "-n", "2", "go", "run", "./bench/scale", "-share", "0.01"); err != nil || strings.Count(string(out), " us ") != 14 {
+		t.Errorf("%v\n%s", err, out)
 	}
 	if out, err := output(t.Context(), nil, "go", "run", "./bench/cache", "-rounds", "1", "-time", "20ms"); err != nil || !strings.Contains(string(out), "\n65536\t8\t") {
 		t.Errorf("%v\n%s", err, out)

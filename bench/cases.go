@@ -49,16 +49,17 @@ type suite struct {
 	api         string
 	threads     int
 	goal        func(name string) float64 // zero if there is none
+	anyCase     bool                      // it has those without a goal too, where there is a peer
 }
 
 var suites = []suite{
-	{"worker", "Worker, against the best of Open MPI, MPICH and UCX", "worker", 1, func(name string) float64 { return workerGoals[name] }},
-	{"shared", "Shared, against MPI_THREAD_MULTIPLE", "shared", 1, func(string) float64 { return 1 }},
-	{"threads", "Shared from 8 goroutines, against MPI with 8 threads", "shared", 8, func(string) float64 { return 2 }},
-	{tcpSuite, "Worker over tcp, against Open MPI and UCX on the same link", "worker", 1, func(name string) float64 { return tcpCases[name].goal }},
-	{afxdpSuite, "Worker over afxdp, against Open MPI and UCX over TCP on the same link", "worker", 1, func(name string) float64 { return afxdpGoals[name] }},
-	{bareSuite, "Worker over afxdp, against a bare loop on AF_XDP", "worker", 1, func(name string) float64 { return bareGoals[name] }},
-	{perftestSuite, "Worker over verbs, against perftest", "worker", 1, func(name string) float64 { return verbsCases[name].goal }},
+	{"worker", "Worker, against the best of Open MPI, MPICH and UCX", "worker", 1, func(name string) float64 { return workerGoals[name] }, false},
+	{"shared", "Shared, against MPI_THREAD_MULTIPLE", "shared", 1, func(string) float64 { return 1 }, false},
+	{"threads", "Shared from 8 goroutines, against MPI with 8 threads", "shared", 8, func(string) float64 { return 2 }, false},
+	{tcpSuite, "Worker over tcp, against Open MPI and UCX on the same link", "worker", 1, func(name string) float64 { return tcpCases[name].goal }, false},
+	{afxdpSuite, "Worker over afxdp, against Open MPI and UCX over TCP on the same link", "worker", 1, func(name string) float64 { return afxdpGoals[name] }, false},
+	{bareSuite, "Worker over afxdp, against a bare loop on AF_XDP", "worker", 1, func(name string) float64 { return bareGoals[name] }, false},
+	{perftestSuite, "Worker over verbs, against perftest", "worker", 1, func(name string) float64 { return verbsCases[name].goal }, false},
 }
 
 func (s suite) onHosts() bool {
@@ -69,7 +70,7 @@ func (s suite) networked() bool { return s.onHosts() || s.name == perftestSuite 
 
 func (s suite) has(name string) bool {
 	if s.networked() {
-		return s.goal(name) > 0
+		return s.goal(name) > 0 || s.anyCase && (s.name == tcpSuite || s.name == afxdpSuite) && !isOneSided(name) && !strings.HasPrefix(name, "event-")
 	}
 	return s.threads == 1 || strings.Contains(name, "-rate")
 }
@@ -85,8 +86,17 @@ func pickSuites(names string) (picked []suite, err error) {
 	return picked, nil
 }
 
-// crossesCores reports whether a case's time depends on the distance between the two cores.
-func (r *row) crossesCores() bool {
-	oneSided := []string{"put-", "get-", "fadd-", "acc-", "strided", "vector-"}
-	return !r.suite.networked() && !slices.ContainsFunc(oneSided, func(kind string) bool { return strings.HasPrefix(r.name, kind) })
+func startsWith(name string, kinds ...string) bool {
+	return slices.ContainsFunc(kinds, func(kind string) bool { return strings.HasPrefix(name, kind) })
 }
+
+func isOneSided(name string) bool {
+	return startsWith(name, "put-", "get-", "fadd-", "acc-", "strided", "vector-")
+}
+
+func isCollective(name string) bool { return startsWith(name, "barrier", "allreduce", "broadcast") }
+
+func isLatency(name string) bool { return isCollective(name) || strings.Contains(name, "-lat") }
+
+// crossesCores reports whether a case's time depends on the distance between the two cores.
+func (r *row) crossesCores() bool { return !r.suite.networked() && !isOneSided(r.name) && !r.crowded }

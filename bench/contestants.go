@@ -2,11 +2,14 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
+	"path/filepath"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -33,33 +36,60 @@ const bareLine = "line-lat"
 // ucxSharedMemory keeps UCX off the network; MPICH runs on it too.
 var ucxSharedMemory = []string{"UCX_TLS=sm,self", "UCX_WARN_UNUSED_ENV_VARS=n"}
 
+// plain reports whether the work is what ucx_perftest can do too.
+func (o options) plain() bool { return o.offset == 0 && o.ranks == 2 && !o.p99 }
+
+// ours returns the command that times some cases through doorbell.
+func (f *field) ours(s suite, o options, backend string, cases ...string) []string {
+	return []string{
+		f.hwprobe, "bench", "--json", "--backend", backend, "--api", s.api, "--goroutines", strconv.Itoa(s.threads), "--time", o.time.String(),
+		"--offset", strconv.Itoa(o.offset), fmt.Sprint("--percentiles=", o.p99), fmt.Sprint("--collect=", o.collect), "--case", strings.Join(cases, ","),
+	}
+}
+
+// theirs returns the arguments that do the same through an MPI.
+func theirs(s suite, o options, cases ...string) []string {
+	threads, percentile := strconv.Itoa(s.threads), "0"
+	if s.api == "worker" {
+		threads = "0"
+	}
+	if o.p99 {
+		percentile = "99"
+	}
+	return append([]string{threads, fmt.Sprint(o.time.Seconds()), strconv.Itoa(o.offset), percentile}, cases...)
+}
+
+// openMPIRun has ranks yield while they wait where that is faster: if more work than there are cores.
+func (f *field) openMPIRun(name string, o options) []string {
+	yield := "0"
+	if isCollective(name) && o.ranks > runtime.NumCPU() {
+		yield = "1"
+	}
+	return []string{f.mpirun, "--allow-run-as-root", "--bind-to", "none", "--oversubscribe", "--mca", "mpi_yield_when_idle", yield, "-n", strconv.Itoa(o.ranks)}
+}
+
 // contestants returns doorbell, then its peers.
 func (f *field) contestants(s suite, name string, o options) []contestant {
 	if s.name == perftestSuite {
 		return f.verbsContestants(name, o.time)
 	}
 	if s.onHosts() {
-		return f.networkContestants(s.name, name, o.time)
+		return f.networkContestants(s, name, o)
 	}
-	offset, cases := strconv.Itoa(o.offset), []string{bareLine, name, bareLine}
-	threads := strconv.Itoa(s.threads)
-	all := []contestant{program("doorbell", nil, f.hwprobe, "bench", "--json", "--backend", "shm", "--api", s.api,
-		"--goroutines", threads, "--time", o.time.String(), "--offset", offset, "--case", strings.Join(cases, ","))}
-
-	if s.api == "worker" {
-		threads = "0"
+	ranks, ours := strconv.Itoa(o.ranks), f.ours(s, o, "shm", bareLine, name, bareLine)
+	if o.ranks > 2 {
+		ours = append([]string{filepath.Dir(f.hwprobe) + "/doorbell-run", "-n", ranks}, ours...)
 	}
-	args := slices.Concat([]string{threads, fmt.Sprint(o.time.Seconds()), offset}, cases)
-	mpirun := []string{f.mpirun, "--allow-run-as-root", "--bind-to", "none", "-n", "2"}
+	all, args, mpirun := []contestant{program("doorbell", nil, ours...)}, theirs(s, o, bareLine, name, bareLine), f.openMPIRun(name, o)
 	all = append(all,
 		program("Open MPI", nil, slices.Concat(mpirun, []string{"--mca", "pml", "ob1", "--mca", "btl", "^tcp,openib,uct,ofi", "--mca", "osc", "^ucx", f.openMPI}, args)...),
 		program("Open MPI with UCX", ucxSharedMemory, slices.Concat(mpirun, []string{"--mca", "pml", "ucx", "--mca", "btl", "^tcp,openib,uct,ofi",
 			"--mca", "pml_ucx_tls", "any", "--mca", "pml_ucx_devices", "any", f.openMPI}, args)...),
-		program("MPICH", ucxSharedMemory, slices.Concat([]string{f.mpiexec, "-launcher", "fork", "-hosts", "127.0.0.1", "-n", "2", f.mpich}, args)...))
+		program("MPICH", ucxSharedMemory, slices.Concat([]string{f.mpiexec, "-launcher", "fork", "-hosts", "127.0.0.1", "-n", ranks, f.mpich}, args)...))
 
 	// ucx_perftest moves one buffer over and over, so it is a peer only where the case does too.
 	kind, size, _ := strings.Cut(name, "/")
-	if n, _ := strconv.Atoi(size); s.api == "worker" && o.offset == 0 && (n == 8 || kind == "tag-lat" && n > 0) {
+	if n, _ := strconv.Atoi(size); s.api == "worker" && o.plain() && (n == 8 || kind == "tag-lat" && n > 0) {
 		for _, test := range ucxTests[kind] {
 			all = append(all, contestant{"UCX " + test[0], func(ctx context.Context) (sample, error) {
 				return f.runUCX(ctx, kind, n, test, o.time)
@@ -86,14 +116,17 @@ func program(name string, env []string, argv ...string) contestant {
 		if err != nil {
 			return sample{}, err
 		}
-		return sample{value: results[1].Value, unit: results[1].Unit, lines: [2]float64{results[0].Value, results[2].Value}}, nil
+		return sample{value: results[1].figure(), unit: results[1].Unit, lines: [2]float64{results[0].Value, results[2].Value}}, nil
 	}}
 }
 
 type result struct {
-	Value float64
-	Unit  string
+	Value       float64
+	Unit        string
+	Percentiles map[string]float64
 }
+
+func (r result) figure() float64 { return cmp.Or(r.Percentiles["p99"], r.Value) }
 
 func readResults(ctx context.Context, want int, env []string, argv ...string) (results []result, err error) {
 	out, err := output(ctx, env, argv...)

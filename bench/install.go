@@ -64,7 +64,7 @@ func install(ctx context.Context, from string) (*field, error) {
 	}
 	source := []string{"-O2", "-Wall", "-Wextra", "-pthread", "bench/peers/mpi.c", "-o"}
 	for _, argv := range [][]string{
-		{"go", "build", "-o", bin + "/", "./cmd/hwprobe", "./bench/barexdp"},
+		{"go", "build", "-o", bin + "/", "./cmd/hwprobe", "./cmd/doorbell-run", "./bench/barexdp"},
 		slices.Concat(f.openCC, source, []string{f.openMPI}),
 		slices.Concat(mpichCC, source, []string{f.mpich}),
 	} {

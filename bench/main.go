@@ -21,15 +21,17 @@ import (
 )
 
 type options struct {
-	cases  []string
-	suites []suite
-	rounds int
-	time   time.Duration
-	offset int
-	mtu    int
-	memory int
-	from   string
-	chart  string
+	cases                []string
+	suites               []suite
+	rounds               int
+	time                 time.Duration
+	offset               int
+	mtu                  int
+	ranks                int
+	p99, collect, shared bool
+	memory               int
+	from                 string
+	chart                string
 }
 
 func main() {
@@ -51,6 +53,10 @@ func parseFlags() (o options, err error) {
 	flag.IntVar(&o.rounds, "rounds", 5, "how often each contestant runs each case")
 	flag.DurationVar(&o.time, "time", 200*time.Millisecond, "how long one run times its case")
 	flag.IntVar(&o.offset, "offset", 0, "shift buffers and offsets by this many bytes")
+	flag.IntVar(&o.ranks, "ranks", 2, "collectives use this many; in the other cases, all but two are connected and idle")
+	flag.BoolVar(&o.p99, "p99", false, "compare the 99th percentiles of the latencies")
+	flag.BoolVar(&o.collect, "collect", false, "keep Go's garbage collector busy")
+	flag.BoolVar(&o.shared, "shared", false, "use the Shared API between hosts")
 	flag.IntVar(&o.mtu, "mtu", 1500, "of the link between two hosts")
 	flag.IntVar(&o.memory, "memory", 0, "time nothing, and measure the memory for each peer among this many ranks, from 4")
 	flag.StringVar(&o.from, "from", "", "conda-forge or debian (default: conda-forge if micromamba is there)")
@@ -58,8 +64,8 @@ func parseFlags() (o options, err error) {
 	flag.Parse()
 
 	switch {
-	case o.rounds < 1 || flag.NArg() > 0:
-		return o, errors.New("it takes only flags, and at least one round; see -help")
+	case o.rounds < 1 || o.ranks < 2 || flag.NArg() > 0:
+		return o, errors.New("it takes only flags, at least one round and at least two ranks; see -help")
 	case *sweep:
 		o.cases = sweepCases(strings.Split(cmp.Or(*cases, "put-rate,get-lat,event-lat,queue-lat,queue-rate,tag-lat,tag-rate,allreduce"), ","))
 	case *cases != "":
@@ -68,6 +74,11 @@ func parseFlags() (o options, err error) {
 		o.cases = headline
 	}
 	o.suites, err = pickSuites(*names)
+	for i, s := range o.suites {
+		if o.suites[i].anyCase = *cases != ""; o.shared && s.onHosts() {
+			o.suites[i].api, o.suites[i].title = "shared", strings.Replace(s.title, "Worker", "Shared", 1)
+		}
+	}
 	return o, err
 }
 
@@ -84,13 +95,13 @@ func run(ctx context.Context, o options) error {
 		return field.compareMemory(ctx, os.Stdout, max(o.memory, 4))
 	}
 	if hostsRig == "" && slices.ContainsFunc(o.suites, suite.onHosts) {
-		return enterRig(ctx, o.mtu)
+		return enterRig(ctx, o)
 	}
 	var rows []*row
 	for _, s := range o.suites {
 		for _, name := range o.cases {
-			if s.has(name) {
-				rows = append(rows, &row{suite: s, name: name})
+			if s.has(name) && (!o.p99 || isLatency(name)) {
+				rows = append(rows, &row{suite: s, name: name, crowded: o.ranks > 2 && isCollective(name)})
 			}
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 )
 
@@ -45,20 +46,24 @@ var tcpCases = map[string]struct {
 // hostsRig is the path of rig/hosts, when this process is on its first host.
 var hostsRig = os.Getenv("DOORBELL_RIG_HOSTS")
 
-// enterRig runs this command again, on the first of two hosts.
-func enterRig(ctx context.Context, mtu int) error {
+// enterRig runs this command again, on the first of as many hosts as there are ranks.
+func enterRig(ctx context.Context, o options) error {
 	self, err := os.Executable()
 	if err != nil {
 		return err
 	}
-	cmd := exec.CommandContext(ctx, "rig/hosts", slices.Concat([]string{"-pair", "-first", "-mtu", strconv.Itoa(mtu), self}, os.Args[1:])...)
+	shape := []string{"-pair"}
+	if o.ranks > 2 {
+		shape = []string{"-hosts", strconv.Itoa(o.ranks)}
+	}
+	cmd := exec.CommandContext(ctx, "rig/hosts", slices.Concat(shape, []string{"-first", "-mtu", strconv.Itoa(o.mtu), self}, os.Args[1:])...)
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 	return cmd.Run()
 }
 
-// onSecondHost wraps a command whose words need no quoting but for spaces.
-func onSecondHost(argv ...string) []string {
-	return []string{hostsRig, "on", "1", "exec '" + strings.Join(argv, "' '") + "'"}
+// onHost wraps a command whose words need no quoting but for spaces.
+func onHost(host int, argv ...string) []string {
+	return []string{hostsRig, "on", strconv.Itoa(host), "exec '" + strings.Join(argv, "' '") + "'"}
 }
 
 func single(ctx context.Context, env []string, argv ...string) (sample, error) {
@@ -66,43 +71,48 @@ func single(ctx context.Context, env []string, argv ...string) (sample, error) {
 	if err != nil {
 		return sample{}, err
 	}
-	return sample{value: results[0].Value, unit: results[0].Unit}, nil
+	return sample{value: results[0].figure(), unit: results[0].Unit}, nil
 }
 
-// onBothHosts is a contestant that runs as two ranks, of which the first prints.
-func onBothHosts(name string, argv ...string) contestant {
-	return contestant{name, func(ctx context.Context) (sample, error) {
-		env := []string{"WORLD_SIZE=2", "MASTER_ADDR=192.0.2.1", "DOORBELL_TOKEN=" + rand.Text()}
-		second := make(chan error)
-		go func() {
-			_, err := output(ctx, slices.Concat(env, []string{"RANK=1"}), onSecondHost(argv...)...)
-			second <- err
-		}()
-		s, err := single(ctx, slices.Concat(env, []string{"RANK=0"}), argv...)
-		return s, errors.Join(err, <-second)
+// onAllHosts is a contestant that runs as a rank on each, of which the first prints.
+func onAllHosts(name string, ranks int, argv ...string) contestant {
+	return contestant{name, func(ctx context.Context) (s sample, err error) {
+		env := []string{fmt.Sprint("WORLD_SIZE=", ranks), "MASTER_ADDR=192.0.2.1", "DOORBELL_TOKEN=" + rand.Text()}
+		var others sync.WaitGroup
+		errs := make([]error, ranks)
+		for rank := 1; rank < ranks; rank++ {
+			others.Go(func() {
+				_, errs[rank] = output(ctx, slices.Concat(env, []string{fmt.Sprint("RANK=", rank)}), onHost(rank, argv...)...)
+			})
+		}
+		s, errs[0] = single(ctx, slices.Concat(env, []string{"RANK=0"}), argv...)
+		others.Wait()
+		return s, errors.Join(errs...)
 	}}
 }
 
-func (f *field) networkContestants(suite, name string, duration time.Duration) []contestant {
-	backend := strings.Replace(suite, bareSuite, afxdpSuite, 1)
-	all := []contestant{onBothHosts("doorbell", f.hwprobe, "bench", "--json", "--backend", backend, "--device", "eth0", "--time", duration.String(), "--case", name)}
-	if suite == bareSuite {
-		return append(all, onBothHosts("bare AF_XDP", f.bare, name, duration.String()))
+func (f *field) networkContestants(s suite, name string, o options) []contestant {
+	all := []contestant{onAllHosts("doorbell", o.ranks, append(f.ours(s, o, strings.Replace(s.name, bareSuite, afxdpSuite, 1), name), "--device", "eth0")...)}
+	if s.name == bareSuite {
+		return append(all, onAllHosts("bare AF_XDP", 2, f.bare, name, o.time.String()))
 	}
 	kind, size, _ := strings.Cut(name, "/")
-	if strings.HasPrefix(kind, "queue") || strings.HasPrefix(kind, "tag") {
+	if !isOneSided(name) {
 		all = append(all, contestant{"Open MPI", func(ctx context.Context) (sample, error) {
-			return single(ctx, nil, f.mpirun, "--allow-run-as-root", "--bind-to", "none", "-H", "192.0.2.1,192.0.2.2",
-				"--mca", "plm_rsh_agent", hostsRig+" on", "--mca", "pml", "ob1", "--mca", "btl", "tcp,self",
-				f.openMPI, "0", fmt.Sprint(duration.Seconds()), "0", name)
+			return single(ctx, nil, slices.Concat(f.openMPIRun(name, o), []string{
+				"-H", os.Getenv("DOORBELL_TEST_HOSTS"), "--mca", "plm_rsh_agent", hostsRig + " on", "--mca", "plm_rsh_no_tree_spawn", "1", "--mca", "pml", "ob1", "--mca", "btl", "tcp,self", f.openMPI,
+			}, theirs(s, o, name))...)
 		}})
 	}
 	for _, test := range tcpCases[name].ucx {
+		if len(all) > 1 && !o.plain() {
+			break
+		}
 		all = append(all, contestant{"UCX " + test[0], func(ctx context.Context) (s sample, err error) {
-			n := int(duration / tcpCases[name].each)
+			n := int(o.time / tcpCases[name].each)
 			out, err := pair(ctx, []string{"UCX_TLS=tcp", "UCX_NET_DEVICES=eth0"}, func(port, core string) (server, client []string) {
 				common := []string{f.perftest, "-p", port, "-c", core}
-				return onSecondHost(common...), slices.Concat(common, []string{"192.0.2.2", "-s", size, "-f", "-v", "-n", strconv.Itoa(n), "-w", strconv.Itoa(n / 10), "-t"}, test)
+				return onHost(1, common...), slices.Concat(common, []string{"192.0.2.2", "-s", size, "-f", "-v", "-n", strconv.Itoa(n), "-w", strconv.Itoa(n / 10), "-t"}, test)
 			})
 			if err == nil {
 				s.value, s.unit, err = parseUCX(kind, out)

@@ -24,6 +24,8 @@ type row struct {
 	suite suite
 	name  string
 	duels []duel
+
+	crowded bool // more than two ranks work, so two cores' distance says little
 }
 
 // duel is doorbell and the best peer in one round.

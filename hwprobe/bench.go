@@ -65,6 +65,9 @@ func (f *benchFlags) bench(cmd *cobra.Command, job *doorbell.Job) error {
 			return err
 		}
 	}
+	if err := connectAll(ctx, job, worker); err != nil {
+		return err
+	}
 	report := f.newReport(cmd, f.prints(job), route)
 	defer report.progress(0, nil)
 	for i, c := range cases {

@@ -29,6 +29,7 @@ type plan struct {
 	Goroutines    int
 	Offset        int
 	Percentiles   bool
+	Collect       bool
 	Registered    bool
 	DeviceAtomics bool
 }
@@ -42,6 +43,7 @@ func (p *plan) add(cmd *cobra.Command) {
 	flags.StringVar(&p.API, "api", standardPlan.API, "worker or shared")
 	timeFlag(cmd, &p.Time, "time", standardTime, "how long to time each case")
 	flags.BoolVar(&p.Percentiles, "percentiles", false, "also time the rounds of a latency singly")
+	flags.BoolVar(&p.Collect, "collect", false, "keep the garbage collector busy meanwhile")
 	flags.IntVar(&p.Goroutines, "goroutines", 1, "on each rank, with --api shared")
 	flags.Var((*sizeValue)(&p.Offset), "offset", "shift buffers and offsets by this many bytes")
 	flags.BoolVar(&p.Registered, "registered", false, "aim at registered heap, not at a window")

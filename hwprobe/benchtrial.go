@@ -52,6 +52,9 @@ func (t *trial) measure(c benchCase) (f figure, err error) {
 	if err := c.setup(t); err != nil {
 		return f, err
 	}
+	if t.Collect {
+		defer collect()()
+	}
 	timings, rounds, err := t.batches()
 	if err == nil && t.Percentiles && (c.unit == nanoseconds || c.unit == microseconds) {
 		t.samples, rounds = []time.Duration{}, min(rounds*batches, maxSamples)

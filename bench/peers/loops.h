@@ -104,7 +104,7 @@ static void put_pingpong(long n, int thread)
 				for (unsigned polls = 1; *last != mark; polls++) {
 					MPI_Win_sync(win);
 					if (polls % 1024 == 0) /* some MPIs move a put only while its target is in a call */
-						MPI_Iprobe(MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, &(int){0}, MPI_STATUS_IGNORE);
+						MPI_Iprobe(MPI_ANY_SOURCE, 0, comms[0], &(int){0}, MPI_STATUS_IGNORE);
 				}
 			}
 		}

@@ -2,7 +2,10 @@
  * The cases of `hwprobe bench`, in MPI, with the same buffers and the same way of
  * timing. It prints one JSON object for each case on its command line.
  *
- * Usage: mpi THREADS SECONDS OFFSET CASE...
+ * Usage: mpi THREADS SECONDS OFFSET PERCENTILE CASE...
+ *
+ * PERCENTILE is 0 for the median of the batches. Any other is taken of single rounds.
+ * Collectives use all ranks. In the other cases, those after the first two sleep.
  *
  * THREADS is 0 for MPI_THREAD_SINGLE. Any other number asks for
  * MPI_THREAD_MULTIPLE, and runs the rate and bandwidth cases on that many threads.
@@ -11,10 +14,16 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
 
 #include "loops.h"
 
-enum { BATCHES = 9 };
+enum { BATCHES = 9, MAX_SAMPLES = 1 << 20 };
+
+static int ranks;
+static double percentile;
+static MPI_Comm pair; /* the first two ranks */
 
 /* Where a case leaves its data, and on which rank. */
 enum result { NOWHERE, WINDOW_1, SINK_0, SINK_1, FIRST_OF_SINK_1, SUMS, SHAPE_1, SHAPE_0, TOTALS_1 };
@@ -95,19 +104,38 @@ static int ascending(const void *a, const void *b)
 	return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-/* Returns the median nanoseconds of one round. */
+/* Times each of n rounds, with one reading of the clock between two. */
+static double singly(const struct kind *kind, long n)
+{
+	double *samples = malloc(n * sizeof *samples);
+	struct timespec last, now;
+	require(samples != NULL, "out of memory");
+	memset(samples, 1, n * sizeof *samples);
+	clock_gettime(CLOCK_MONOTONIC, &last);
+	for (long i = 0; i < n; i++, last = now) {
+		kind->loop(1, 0);
+		clock_gettime(CLOCK_MONOTONIC, &now);
+		samples[i] = (now.tv_sec - last.tv_sec) * 1e9 + (now.tv_nsec - last.tv_nsec);
+	}
+	qsort(samples, n, sizeof *samples, ascending);
+	double ns = samples[(long)(n * percentile / 100)];
+	free(samples);
+	return ns;
+}
+
+/* Returns the nanoseconds of one round. */
 static double measure(const struct kind *kind, int width, double seconds)
 {
 	double timings[BATCHES], goal = seconds / BATCHES;
 	int taken = 0;
-	long n = 1;
+	long n = 1, rounds = 1;
 	for (bool first = true;; first = false) {
 		if (taken == BATCHES)
 			n = 0;
-		MPI_Bcast(&n, 1, MPI_LONG, 0, MPI_COMM_WORLD);
+		MPI_Bcast(&n, 1, MPI_LONG, 0, comms[0]);
 		if (n == 0)
 			break;
-		double wall = batch(kind, n, width);
+		double wall = batch(kind, rounds = n, width);
 		if (first || rank != 0)
 			continue;
 		if (taken > 0 || wall >= goal * 2 / 3)
@@ -115,6 +143,8 @@ static double measure(const struct kind *kind, int width, double seconds)
 		else
 			n = 1 + (long)(n * (goal / wall < 16 ? goal / wall : 16));
 	}
+	if (percentile > 0 && kind->loop != line_pingpong)
+		return singly(kind, rounds * BATCHES < MAX_SAMPLES ? rounds * BATCHES : MAX_SAMPLES);
 	qsort(timings, taken, sizeof *timings, ascending);
 	return taken > 0 ? timings[BATCHES / 2] : 0;
 }
@@ -182,6 +212,10 @@ static void run(const char *name, double seconds)
 		if (strlen(kinds[i].name) == length && strncmp(kinds[i].name, name, length) == 0)
 			kind = &kinds[i];
 	require(kind != NULL, "unknown case");
+	bool collective = kind->loop == barriers || kind->loop == allreduces || kind->loop == broadcasts;
+	if (!collective && rank > 1)
+		return;
+	comms[0] = collective ? MPI_COMM_WORLD : pair;
 	size = name[length] ? strtoul(name + length + 1, NULL, 10) : 8;
 	require(size > 0 || kind->loop != put_pingpong, "the size must be above zero");
 	size_t fit = (64 << 20) / (size > 0 ? size : 1);
@@ -210,12 +244,12 @@ static void run(const char *name, double seconds)
 	MPI_Info_set(info, "accumulate_ops", "same_op");
 	MPI_Info_set(info, "acc_single_intrinsic", "true");
 	if (kind->loop == line_pingpong) {
-		MPI_Win_allocate_shared(4096, 1, info, MPI_COMM_WORLD, &window, &win);
+		MPI_Win_allocate_shared(4096, 1, info, comms[0], &window, &win);
 		for (int r = 0; r < 2; r++)
 			MPI_Win_shared_query(win, r, &(MPI_Aint){0}, &(int){0}, &lines[r]);
 		seconds = seconds < 0.03 ? seconds : 0.03;
 	} else if (one_sided) {
-		MPI_Win_allocate((span + offset + 4095) & ~(size_t)4095, 1, info, MPI_COMM_WORLD, &window, &win);
+		MPI_Win_allocate((span + offset + 4095) & ~(size_t)4095, 1, info, comms[0], &window, &win);
 	}
 	MPI_Info_free(&info);
 	if (one_sided) {
@@ -238,7 +272,7 @@ static void run(const char *name, double seconds)
 	count = 0;
 	if (one_sided)
 		MPI_Win_sync(win);
-	MPI_Barrier(MPI_COMM_WORLD);
+	MPI_Barrier(comms[0]);
 
 	double ns = measure(kind, width, seconds) / (depth * width * kind->trips);
 
@@ -253,7 +287,7 @@ static void run(const char *name, double seconds)
 	if (kind->result == FIRST_OF_SINK_1 && rank == 1)
 		require(memcmp(sink, source, size) == 0, "the data is wrong");
 	for (size_t i = 0; kind->result == SUMS && i < bytes / 8; i++)
-		require(memcmp(sink + 8 * i, &(double){2 * i + 1}, 8) == 0, "a sum is wrong");
+		require(memcmp(sink + 8 * i, &(double){ranks * i + ranks * (ranks - 1) / 2}, 8) == 0, "a sum is wrong");
 	if (one_sided) {
 		MPI_Win_unlock_all(win);
 		MPI_Win_free(&win);
@@ -266,14 +300,15 @@ static void run(const char *name, double seconds)
 	}
 }
 
-/* Takes the cores that hwprobe gives to the same rank. The launcher must not bind. */
+/* Takes the cores that hwprobe gives to the same rank, if there are enough. The launcher must not bind. */
 static void pin(void)
 {
 	cpu_set_t allowed, mine;
 	require(sched_getaffinity(0, sizeof allowed, &allowed) == 0, "cannot read the affinity");
-	int share = CPU_COUNT(&allowed) / 2, want = threads > 1 ? threads : 1;
+	int share = CPU_COUNT(&allowed) / ranks, want = threads > 1 ? threads : 1;
 	share = want < share ? want : share;
-	require(share > 0, "two cores are needed");
+	if (share == 0)
+		return;
 	CPU_ZERO(&mine);
 	for (int cpu = 0, seen = 0; cpu < CPU_SETSIZE; cpu++)
 		if (CPU_ISSET(cpu, &allowed) && seen++ / share == rank)
@@ -281,26 +316,50 @@ static void pin(void)
 	require(sched_setaffinity(0, sizeof mine, &mine) == 0, "cannot set the affinity");
 }
 
+/* Exchanges a message with every other rank. */
+static void connect_all(void)
+{
+	for (int step = 1; step < ranks; step++)
+		MPI_Sendrecv_replace(&(char){0}, 1, MPI_BYTE, (rank + step) % ranks, 0, (rank + ranks - step) % ranks, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+}
+
+/* A barrier in which the ranks after the first two leave the cores alone. */
+static void rest(void)
+{
+	MPI_Request all;
+	MPI_Ibarrier(MPI_COMM_WORLD, &all);
+	for (int done = 0; !done; usleep(rank > 1 ? 20000 : 100))
+		MPI_Test(&all, &done, MPI_STATUS_IGNORE);
+}
+
 int main(int argc, char **argv)
 {
-	if (argc < 5) {
-		fputs("usage: mpi THREADS SECONDS OFFSET CASE...\n", stderr);
+	if (argc < 6) {
+		fputs("usage: mpi THREADS SECONDS OFFSET PERCENTILE CASE...\n", stderr);
 		return 2;
 	}
 	threads = atoi(argv[1]);
 	offset = strtoul(argv[3], NULL, 10);
-	int level = threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, provided, ranks;
+	percentile = atof(argv[4]);
+	int level = threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, provided;
 	MPI_Init_thread(&argc, &argv, level, &provided);
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
 	MPI_Comm_size(MPI_COMM_WORLD, &ranks);
 	require(provided >= level && threads <= MAX_THREADS, "that many threads are not supported");
-	require(ranks == 2, "it takes two ranks");
+	require(ranks >= 2, "it takes two ranks or more");
 	pin();
-	comms[0] = MPI_COMM_WORLD;
+	pair = MPI_COMM_WORLD;
+	if (ranks > 2) {
+		connect_all();
+		MPI_Comm_split(MPI_COMM_WORLD, rank > 1, rank, &pair);
+	}
 	for (int t = 1; t < threads; t++)
-		MPI_Comm_dup(MPI_COMM_WORLD, &comms[t]);
-	for (int i = 4; i < argc; i++)
+		MPI_Comm_dup(pair, &comms[t]);
+	for (int i = 5; i < argc; i++) {
 		run(argv[i], atof(argv[2]));
+		if (ranks > 2)
+			rest();
+	}
 	MPI_Finalize();
 	return 0;
 }
