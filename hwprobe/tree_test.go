@@ -188,6 +188,21 @@ func TestRates(t *testing.T) {
 	}
 }
 
+func TestCountersOfOtherDrivers(t *testing.T) {
+	tree := t.TempDir()
+	files{"P/hw_counters/rx_bytes": "7", "P/hw_counters/rnr_naks_rcvd": "1", "P/hw_counters/rx_roce_discards": "2"}.write(tree, "bnxt_re0")
+	files{"P/hw_counters/ip4InOctets": "3", "P/hw_counters/ip6InOctets": "4", "P/hw_counters/RNR sent": "1", "P/hw_counters/CRC errors": "2"}.write(tree, "irdma0")
+	files{"P/counters/port_rcv_data": "4294967295", "P/hw_counters/sq_num_rnr": "1", "P/hw_counters/sq_num_oos": "2"}.write(tree, "mlx4_0")
+	var got []string
+	for _, d := range shown("--sysfs", tree) {
+		p := d.Ports[0]
+		got = append(got, joined(" ", text("%d", p.Counters.RxBytes), text("%d", p.RNR), string(Must(json.Marshal(p.Counters.Errors)))))
+	}
+	if got := strings.Join(got, ", "); got != `7 1 {"rx_roce_discards":2}, 7 1 {"CRC errors":2}, 1 {"sq_num_oos":2}` {
+		t.Errorf("it shows %s", got)
+	}
+}
+
 func TestACounterThatCannotBeRead(t *testing.T) {
 	for _, spoil := range []func(path string) error{
 		func(path string) error { return os.WriteFile(path, []byte("N/A (no PMA)\n"), 0o644) },

@@ -2,6 +2,7 @@ package sysfs
 
 import (
 	"cmp"
+	"math"
 	"slices"
 )
 
@@ -25,6 +26,9 @@ var errorCounters = map[string][]string{
 		"out_of_sequence", "packet_seq_err", "implied_nak_seq_err", "local_ack_timeout_err", "rx_icrc_encapsulated", // mlx5
 		"out_of_seq_request", "rcvd_seq_err", "retry_exceeded_err", "link_downed", // rxe
 		"rx_drops", "retrans_timeout_events", "unresponsive_remote_events", "impaired_remote_conn_events", // EFA
+		"rq_num_oos", "sq_num_oos", "sq_num_to", "sq_num_tree", // mlx4
+		"rx_roce_errors", "rx_roce_discards", "tx_roce_errors", "tx_roce_discards", "to_retransmits", "seq_err_naks_rcvd", "max_retry_exceeded", "oos_drop_count", // bnxt_re
+		"RetransSegs", "InProtoErrors", "Nak Sequence Error", "RTO", "CRC errors", // irdma
 	},
 }
 
@@ -33,18 +37,17 @@ func (p RDMAPort) Counters() Counters {
 	// InfiniBand counts data in words of four bytes, and old drivers keep the wide counters apart.
 	wide := func(name string, unit uint64) *uint64 {
 		n := cmp.Or(count(p.dir, "counters_ext/"+name+"_64"), count(p.dir, "counters/"+name))
-		if n != nil {
-			*n *= unit
+		if n == nil || *n == math.MaxUint32 { // at which a narrow one stops
+			return nil
 		}
-		return n
-	}
-	own := func(efa, rxe string) *uint64 {
-		return cmp.Or(count(p.dir, "hw_counters/"+efa), count(p.dir, "hw_counters/"+rxe))
+		return new(*n * unit)
 	}
 	c := Counters{
-		RxBytes: cmp.Or(wide("port_rcv_data", 4), own("rx_bytes", "rcvd_bytes")), RxPackets: cmp.Or(wide("port_rcv_packets", 1), own("rx_pkts", "rcvd_pkts")),
-		TxBytes: cmp.Or(wide("port_xmit_data", 4), own("tx_bytes", "sent_bytes")), TxPackets: cmp.Or(wide("port_xmit_packets", 1), own("tx_pkts", "sent_pkts")),
-		Errors: make(map[string]*uint64),
+		RxBytes:   cmp.Or(wide("port_rcv_data", 4), p.sum("rx_bytes", "rcvd_bytes", "ip4InOctets", "ip6InOctets")),
+		TxBytes:   cmp.Or(wide("port_xmit_data", 4), p.sum("tx_bytes", "sent_bytes", "ip4OutOctets", "ip6OutOctets")),
+		RxPackets: cmp.Or(wide("port_rcv_packets", 1), p.sum("rx_pkts", "rcvd_pkts", "ip4InPkts", "ip6InPkts")),
+		TxPackets: cmp.Or(wide("port_xmit_packets", 1), p.sum("tx_pkts", "sent_pkts", "ip4OutPkts", "ip6OutPkts")),
+		Errors:    make(map[string]*uint64),
 	}
 	for _, folder := range []string{"counters", "hw_counters"} {
 		for _, name := range names(p.dir, folder) {
@@ -54,6 +57,17 @@ func (p RDMAPort) Counters() Counters {
 		}
 	}
 	return c
+}
+
+// sum adds up those of the drivers' own counters that the port has.
+func (p RDMAPort) sum(names ...string) (sum *uint64) {
+	for _, name := range names {
+		if n := count(p.dir, "hw_counters/"+name); n != nil {
+			sum = cmp.Or(sum, new(uint64))
+			*sum += *n
+		}
+	}
+	return sum
 }
 
 // InterfaceCounters asks get for an interface's statistics, by their names in sysfs. It leaves

@@ -82,13 +82,8 @@ func (d RDMADevice) readPort(n int) RDMAPort {
 		Number: n, State: strings.ToLower(label(read(dir, "state"))), Physical: label(read(dir, "phys_state")),
 		LinkLayer: read(dir, "link_layer"), LID: number(dir, "lid"), RateGbps: leading(read(dir, "rate")), dir: dir,
 	}
-	// The names that rxe and mlx5 give it.
-	for _, name := range []string{"send_rnr_err", "rcvd_rnr_err", "out_of_buffer", "rnr_nak_retry_err"} {
-		if n := count(dir, "hw_counters/"+name); n != nil {
-			p.RNR = cmp.Or(p.RNR, new(uint64))
-			*p.RNR += *n
-		}
-	}
+	// The names that rxe, mlx5, mlx4, bnxt_re and irdma give it.
+	p.RNR = p.sum("send_rnr_err", "rcvd_rnr_err", "out_of_buffer", "rnr_nak_retry_err", "rq_num_rnr", "sq_num_rnr", "rx_out_of_buffer", "rnr_naks_rcvd", "RNR sent", "RNR received")
 	for _, i := range numbered(dir, "gids") {
 		name := strconv.Itoa(i)
 		address, err := netip.ParseAddr(read(dir, "gids/"+name))
