@@ -148,6 +148,15 @@ func TestFindingsInATree(t *testing.T) {
 	}
 }
 
+func TestAGIDThatEndsInZeros(t *testing.T) {
+	for layer, want := range map[string]int{"Ethernet": 2, "InfiniBand": 1} {
+		tree := newTree(t, files{"P/link_layer": layer, "P/gids/1": "2001:0db8:0000:0001:0000:0000:0000:0000", "P/gids/2": "fe80" + emptyGID[4:]})
+		if gids := shown("--sysfs", tree)[0].Ports[0].GIDs; len(gids) != want || !gids[want-1].Chosen {
+			t.Errorf("on %s, it shows %+v", layer, gids)
+		}
+	}
+}
+
 func TestRisingErrors(t *testing.T) {
 	tree, stop := newTree(t, nil), make(chan struct{})
 	go func() {

@@ -87,7 +87,8 @@ func (d RDMADevice) readPort(n int) RDMAPort {
 	for _, i := range numbered(dir, "gids") {
 		name := strconv.Itoa(i)
 		address, err := netip.ParseAddr(read(dir, "gids/"+name))
-		if b := address.As16(); err == nil && [8]byte(b[8:]) != [8]byte{} { // a prefix alone is an empty entry
+		// A prefix alone is an empty entry, unless it is an interface's address, as on a /127 link.
+		if b := address.As16(); [8]byte(b[8:]) != [8]byte{} || p.LinkLayer == "Ethernet" && address.IsGlobalUnicast() {
 			kind := read(dir, "gid_attrs/types/"+name)
 			p.GIDs = append(p.GIDs, GID{i, address, kind == "RoCE v2", kind, read(dir, "gid_attrs/ndevs/"+name)})
 		}
