@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"net"
+	"sync"
 
 	"github.com/safchain/ethtool"
 	"github.com/vishvananda/netlink"
@@ -17,8 +18,9 @@ import (
 // netInterface is a network interface. One in a saved tree has only the first field.
 type netInterface struct {
 	sysfs.Interface
-	firmware string
-	link     netlink.Link
+	firmware  string
+	link      netlink.Link
+	addresses func() (map[int][]string, error) // of all interfaces, by index
 }
 
 // interfaces lists those of a saved tree, or of this network namespace.
@@ -33,9 +35,10 @@ func interfaces(tree string) (all []*netInterface, err error) {
 	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
 		return nil, fmt.Errorf("listing the interfaces: %w", err)
 	}
+	addresses := sync.OnceValues(allAddresses)
 	for _, l := range links {
 		a := l.Attrs()
-		i := &netInterface{link: l, Interface: sysfs.Interface{
+		i := &netInterface{link: l, addresses: addresses, Interface: sysfs.Interface{
 			Name: a.Name, MAC: a.HardwareAddr.String(), State: "down", MTU: &a.MTU, RxQueues: &a.NumRxQueues, TxQueues: &a.NumTxQueues,
 		}}
 		if a.Flags&net.FlagRunning != 0 {
@@ -50,6 +53,19 @@ func interfaces(tree string) (all []*netInterface, err error) {
 		}
 		i.Counters = sysfs.InterfaceCounters(func(name string) *uint64 { return counts[name] })
 		all = append(all, i)
+	}
+	return all, nil
+}
+
+// allAddresses asks once, since the kernel lists them all for each interface that is asked about.
+func allAddresses() (map[int][]string, error) {
+	listed, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
+	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+		return nil, err
+	}
+	all := make(map[int][]string)
+	for _, a := range listed {
+		all[a.LinkIndex] = append(all[a.LinkIndex], a.IPNet.String())
 	}
 	return all, nil
 }
@@ -89,11 +105,8 @@ func (i *netInterface) details() *interfaceDetails {
 	if i.link == nil {
 		return d
 	}
-	if addresses, err := netlink.AddrList(i.link, netlink.FAMILY_ALL); err == nil {
-		d.Addresses = []string{}
-		for _, a := range addresses {
-			d.Addresses = append(d.Addresses, a.IPNet.String())
-		}
+	if all, err := i.addresses(); err == nil {
+		d.Addresses = append([]string{}, all[i.link.Attrs().Index]...)
 	}
 	if tool, err := ethtool.NewEthtool(); err == nil {
 		defer tool.Close()

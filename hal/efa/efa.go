@@ -45,16 +45,16 @@ type adapter struct {
 // adapters returns those near this process first.
 func adapters() []adapter {
 	var near, far []adapter
-	for _, d := range sysfs.RDMADevices(sysfs.Live) {
+	for _, d := range sysfs.EFADevices(sysfs.Live) {
 		a := adapter{info: d.Info(), file: d.File}
 		if a.info.Wire = "efa"; len(d.Ports) == 0 || len(d.Ports[0].GIDs) == 0 {
 			a.info.Reject("no-gid", "port 1 has no GID", "dmesg | grep efa  # to see why")
 		} else {
 			a.gid = d.Ports[0].GIDs[0].Address.As16()
 		}
-		if d.EFA && d.Near {
+		if d.Near {
 			near = append(near, a)
-		} else if d.EFA {
+		} else {
 			far = append(far, a)
 		}
 	}

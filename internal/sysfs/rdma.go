@@ -56,7 +56,12 @@ type GID struct {
 }
 
 // RDMADevices lists the devices under root, by name.
-func RDMADevices(root string) (devices []RDMADevice) {
+func RDMADevices(root string) []RDMADevice { return rdmaDevices(root, false) }
+
+// EFADevices spares the others' GID tables, of hundreds of files each.
+func EFADevices(root string) []RDMADevice { return rdmaDevices(root, true) }
+
+func rdmaDevices(root string, onlyEFA bool) (devices []RDMADevice) {
 	files := make(map[string]string)
 	for _, file := range names(root, verbsClass) {
 		files[read(filepath.Join(root, verbsClass, file), "ibdev")] = file
@@ -66,6 +71,9 @@ func RDMADevices(root string) (devices []RDMADevice) {
 		// Amazon's vendor id, and the ids of its EFA generations.
 		d := RDMADevice{Name: name, File: files[name], dir: dir, EFA: strings.HasPrefix(read(dir, "device/modalias"), "pci:v00001D0Fd0000EFA") ||
 			read(dir, "device/vendor") == "0x1d0f" && strings.HasPrefix(read(dir, "device/device"), "0xefa")}
+		if onlyEFA && !d.EFA {
+			continue
+		}
 		d.Software = read(dir, "parent") != ""
 		d.IWARP, d.Near = strings.HasSuffix(read(dir, "node_type"), "RNIC") && !d.EFA, near(read(dir, "device/local_cpus"))
 		for _, n := range numbered(dir, "ports") {
