@@ -143,7 +143,15 @@ func (f *doctorFlags) examine(names []string) ([]*finding, error) {
 
 	e := &examination{ignored: f.ignored, found: []*finding{}, byText: make(map[[3]string]*finding)}
 	needed := inv.examineBackends(e, backends, devices, len(names) > 0)
+	rdmaCards := make(map[string]bool)
 	for _, d := range devices {
+		if d.link == nil && !d.unsupported() {
+			rdmaCards[d.card.Address] = true
+		}
+	}
+	for _, d := range devices {
+		// Hosts have many interfaces that nothing uses, and devices that doorbell has no use for.
+		useful := d.link == nil && !d.unsupported()
 		offers := slices.DeleteFunc(slices.Clone(d.offers), func(o offer) bool { return len(backends) > 0 && backends[o.backend] == nil })
 		for _, o := range offers {
 			found := o.Findings
@@ -151,15 +159,22 @@ func (f *doctorFlags) examine(names []string) ([]*finding, error) {
 				found = append(slices.Clip(found), obstacle)
 			}
 			for _, one := range found {
-				// Hosts have many interfaces that nothing uses, and devices that doorbell has no use for.
-				e.add(d.name, o.backend, one, needed[o.backend] || d.link == nil && one.Advice != "" && !explicit(o.backend))
+				e.add(d.name, o.backend, one, needed[o.backend] || useful && one.Advice != "" && !explicit(o.backend))
 			}
 		}
-		if len(offers) > 0 {
-			for _, one := range slices.Concat(d.slowLink(), inv.misfits(d), d.risingErrors(before, after)) {
-				e.add(d.name, "", one, len(names) > 0 || d.link == nil || d.link.State != "down")
-			}
+		if len(offers) == 0 {
+			continue
 		}
+		matters, up := useful || len(names) > 0, d.link != nil && d.link.State != "down"
+		for _, one := range d.slowLink() {
+			e.add(d.name, "", one, matters || up && (rdmaCards[d.card.Address] || d.starved()))
+		}
+		for _, one := range slices.Concat(inv.misfits(d), d.risingErrors(before, after)) {
+			e.add(d.name, "", one, matters || up)
+		}
+	}
+	if len(devices) == 0 {
+		e.add("", "", hal.Finding{Code: "no-device", Cause: noDevices}, false)
 	}
 	slices.SortStableFunc(e.found, func(a, b *finding) int { return b.level() - a.level() })
 	return e.found, nil

@@ -25,9 +25,24 @@ func (d *device) slowLink() []hal.Finding {
 	}}
 }
 
+// starved reports whether an interface's port is faster than its PCI link. Those on a mainboard often have fewer lanes by design.
+func (d *device) starved() bool {
+	link, rate := d.card.Link, d.link.RateGbps
+	coding := 128.0 / 130
+	if link.GTs < 8 {
+		coding = 8.0 / 10
+	}
+	return rate != nil && *rate > link.GTs*float64(link.Lanes)*coding
+}
+
+// unsupported reports whether a device's backend has no use for its kind.
+func (d *device) unsupported() bool {
+	return slices.ContainsFunc(d.offers[0].Findings, func(f hal.Finding) bool { return f.Code == "unsupported" })
+}
+
 // misfits compares the MTU of each RoCE port with that of the interface of its GID.
 func (inv *inventory) misfits(d *device) (found []hal.Finding) {
-	const largest, roomy = 4096, 4200
+	const largest, headers, roomy = 4096, 96, 4200 // the kernel leaves that room for headers
 	for _, info := range d.offers[0].Ports {
 		p, _ := d.rdmaPort(info.Number)
 		link := inv.interfaceOf(p)
@@ -42,7 +57,7 @@ func (inv *inventory) misfits(d *device) (found []hal.Finding) {
 			f.Cause, raise = "which holds no RoCE packet", 1500
 		case fits < info.MTU:
 			f.Cause = fmt.Sprintf("and port %d sends payloads of %d bytes, which do not fit", p.Number, info.MTU)
-		case fits < largest && *link.MTU >= largest:
+		case *link.MTU >= largest && *link.MTU < largest+headers:
 			f.Cause, f.Fatal = fmt.Sprintf("just too little for payloads of %d bytes and their headers", largest), false
 		default:
 			continue

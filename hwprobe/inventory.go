@@ -82,7 +82,10 @@ func savedRoot(tree string) (string, error) {
 	return tree, nil
 }
 
-const inSavedTree = "it is in a saved tree"
+const (
+	inSavedTree = "it is in a saved tree"
+	noDevices   = "there is no device in the tree's class/infiniband or class/net"
+)
 
 // survey asks each backend, and adds the devices that none has claimed.
 func survey(tree string) (inv *inventory, err error) {

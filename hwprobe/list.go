@@ -100,7 +100,7 @@ func printList(s *screen, devices []listedDevice) error {
 		}
 	}
 	if s.table(rows); len(devices) == 0 {
-		s.say("", "There are none: a saved tree has them in class/infiniband and class/net.")
+		s.say("", noDevices)
 	} else if mendable && s.width > 0 {
 		s.say("\n", "hwprobe doctor says what mends those that cannot be used.")
 	}

@@ -117,6 +117,8 @@ func TestFindingsInATree(t *testing.T) {
 		{files{"C/current_link_speed": "8 GT/s"}, "pci-link", warning, "lspci -vv -PP -s 0000:3b:00.0"},
 		{files{"class/net/eth7/mtu": "300"}, "mtu", failure, "ip link set dev eth7 mtu 1500"},
 		{files{"class/net/eth7/mtu": "4096"}, "mtu", warning, "ip link set dev eth7 mtu 4200"},
+		{files{"class/net/eth7/mtu": "4191"}, "mtu", warning, "just too little"},
+		{files{"N/node_type": "4: RNIC", "C/current_link_width": "8"}, "pci-link", note, "x8"},
 		{files{"N/node_type": "4: RNIC"}, "unsupported", note, "iWARP"},
 	} {
 		tree := newTree(t, c.fault)
@@ -145,6 +147,26 @@ func TestFindingsInATree(t *testing.T) {
 		if inv.devices[0].offers[0].Ports[0].MTU = mtu; len(inv.misfits(inv.devices[0])) != want {
 			t.Errorf("with payloads of %d, it finds %+v", mtu, inv.misfits(inv.devices[0]))
 		}
+	}
+}
+
+func TestANarrowLinkOfAPlainInterface(t *testing.T) {
+	for mbps, sound := range map[string]bool{"1000": true, "10000": false} {
+		tree := t.TempDir()
+		files{
+			"class/net/eno1/speed": mbps, "class/net/eno1/device/current_link_speed": "5.0 GT/s PCIe", "class/net/eno1/device/current_link_width": "1",
+			"class/net/eno1/device/max_link_speed": "5.0 GT/s PCIe", "class/net/eno1/device/max_link_width": "2",
+		}.write(tree, "")
+		doctor := []string{"doctor", "--json", "--interval", "1us", "--sysfs", tree}
+		if d := parsed[diagnosis](probe(doctor...)); d.OK != sound || d.find("pci-link") == nil || parsed[diagnosis](probe(append(doctor, "eno1")...)).OK {
+			t.Errorf("at %s Mb/s, it finds %+v", mbps, d)
+		}
+	}
+}
+
+func TestAnEmptyTree(t *testing.T) {
+	if d := parsed[diagnosis](probe("doctor", "--json", "--sysfs", t.TempDir())); !d.OK || d.find("no-device") == nil {
+		t.Errorf("it finds %+v", d)
 	}
 }
 

@@ -15,6 +15,11 @@ func limit() (bytes uint64, limited bool) {
 	if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur >= 1<<40 {
 		return 0, false
 	}
+	// Some sites set it to the size of the memory.
+	var host unix.Sysinfo_t
+	if unix.Sysinfo(&host) == nil && limit.Cur/uint64(host.Unit) >= uint64(host.Totalram) { //nolint:unconvert // it has 32 bits on some systems
+		return 0, false
+	}
 	// CAP_IPC_LOCK lifts it, but not within a user namespace, so the kernel is asked. No page is touched.
 	mem, err := unix.Mmap(-1, 0, int(limit.Cur)+1<<16, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_NORESERVE|unix.MAP_LOCKED)
 	if err == nil {
