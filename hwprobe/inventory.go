@@ -146,8 +146,10 @@ func survey(tree string) (inv *inventory, err error) {
 		if d.rdma != nil {
 			o = offer{d.rdma.Backend(), d.rdma.Info()}
 		}
-		if o.Unusable, o.Advice = inSavedTree, ""; tree == "" {
-			o.Unusable = cmp.Or(inv.absent[o.backend], errors.New("no backend of this program has it")).Error()
+		if fault := o.obstacle(); tree != "" {
+			o.Unusable, o.Advice = cmp.Or(fault.Cause, inSavedTree), fault.Advice
+		} else {
+			o.Unusable, o.Advice = cmp.Or(inv.absent[o.backend], errors.New("no backend of this program has it")).Error(), ""
 		}
 		inv.offer(d, o)
 	}

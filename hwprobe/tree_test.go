@@ -128,6 +128,9 @@ func TestFindingsInATree(t *testing.T) {
 		if exit != c.exit || !strings.Contains(out, c.says) || !strings.Contains(out, severities[c.exit]+": mlx5_0") || !strings.Contains(out, "["+c.code+"]") {
 			t.Errorf("with %v, it ends with %v and says\n%s", c.fault, err, out)
 		}
+		if d := listed(tree)[0]; c.code == "port-down" && !strings.Contains(d.Advice, c.says) {
+			t.Errorf("with %v, it lists %+v", c.fault, d)
+		}
 		Must(probe(append(doctor, "--ignore", strings.ToUpper(c.code))...))
 		soundNIC.write(tree, "mlx5_0")
 		if d := parsed[diagnosis](probe(append(doctor, "--json")...)); !d.OK || len(d.Findings) > 0 {
