@@ -110,6 +110,16 @@ func TestFindingsOnAnInterface(t *testing.T) {
 			t.Errorf("once %s is mended, it ends with %d and finds %+v", c.code, exit, d)
 		}
 	}
+	// Setting these up, or giving them an address, would mend nothing.
+	for script, want := range map[string]string{
+		"ip link add lone up type veth peer far; until ip link show lone | grep -q NO-CARRIER; do sleep 0.02; done; hwprobe doctor --json --interval 1ms lone": "cable, and the port",
+		"ip link add bridge1 type bridge; ip link add member up master bridge1 type veth peer end; ip link set end up\n" +
+			"until ip -brief link show member | grep -q ' UP '; do sleep 0.02; done; hwprobe doctor --json --interval 1ms member": "name the bridge",
+	} {
+		if d := parsed[diagnosis](output(sh(script))); d.OK || slices.ContainsFunc(d.Findings, func(f finding) bool { return !strings.Contains(f.Advice, want) }) {
+			t.Errorf("after %s, it finds %+v", script, d)
+		}
+	}
 	if cmd := sh("hwprobe doctor eth9"); cmd.Run() == nil || cmd.ProcessState.ExitCode() != exitUnknown {
 		t.Errorf("for an unknown device, it ends with %v", cmd.ProcessState)
 	}

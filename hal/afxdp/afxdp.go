@@ -111,9 +111,12 @@ func describe(l netlink.Link, addresses []netlink.Addr, o options) iface {
 	i.info.Wire = rcwire.RoCE(netip.AddrFrom16(i.address.As16()), true)
 	i.info.Ports[0].MTU = roce.MTU(i.link.MTU, i.address)
 	switch word := hal.ShellWord(name); {
-	case i.link.Flags&net.FlagRunning == 0:
+	case i.link.Flags&net.FlagUp == 0:
 		i.info.Ports[0].State = "down"
 		i.info.Reject("port-down", "it is down", "ip link set dev "+word+" up  # and check the cable")
+	case i.link.Flags&net.FlagRunning == 0:
+		i.info.Ports[0].State = "down"
+		i.info.Reject("port-down", "it has no link", "check the cable, and the port at its far end")
 	case i.link.MasterIndex != 0:
 		i.info.Reject("unsupported", "it is a member of a bridge, a bond or a VRF", "name the bridge or the bond instead")
 	case tagged && (vlan.VlanProtocol != netlink.VLAN_PROTOCOL_8021Q || i.link.NetNsID >= 0):

@@ -37,7 +37,7 @@ func Reject(info *hal.DeviceInfo, file string, err error) {
 	path := "/dev/infiniband/" + file
 	switch access := unix.Faccessat(unix.AT_FDCWD, path, unix.R_OK|unix.W_OK, unix.AT_EACCESS); {
 	case Load() != nil:
-		info.Reject("no-library", err.Error(), "apt-get install libibverbs1 ibverbs-providers")
+		info.Reject("no-library", err.Error(), "apt-get install libibverbs1 ibverbs-providers  # or dnf install libibverbs")
 	case file == "":
 		info.Reject("no-device-file", "the kernel does not offer it to programs", "modprobe ib_uverbs")
 	case errors.Is(access, os.ErrNotExist):
@@ -45,7 +45,7 @@ func Reject(info *hal.DeviceInfo, file string, err error) {
 	case errors.Is(access, os.ErrPermission):
 		info.Reject("no-rights", "this user may not open "+path, "chmod a+rw "+hal.ShellWord(path))
 	case errors.Is(err, errNoProvider):
-		info.Reject("no-provider", "libibverbs has no provider for it", "apt-get install ibverbs-providers")
+		info.Reject("no-provider", "libibverbs has no provider for it", "apt-get install ibverbs-providers  # or dnf install libibverbs")
 	case errors.Is(err, os.ErrPermission):
 		info.Reject("no-rights", err.Error(), "docker run --device "+hal.ShellWord(path)+"  # or allow it in the cgroup")
 	default:
