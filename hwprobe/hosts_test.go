@@ -133,7 +133,7 @@ func TestTwoHostsWithNoLauncher(t *testing.T) {
 	// meet runs the line that the listener prints on the other host, with more flags.
 	meet := func(listen, more string) (here, there string, err error) {
 		var out strings.Builder
-		listener := sh("exec hwprobe " + listen)
+		listener := sh("exec env " + listen)
 		listener.Stdout = &out
 		said := bufio.NewScanner(Must(listener.StderrPipe()))
 		OK(listener.Start())
@@ -147,14 +147,14 @@ func TestTwoHostsWithNoLauncher(t *testing.T) {
 		}
 		return out.String(), string(called), err
 	}
-	for _, c := range [][2]string{{"--listen", "tcp"}, {"--backend afxdp --device eth0 --listen [2001:db8::1]:4000", "afxdp"}} {
-		if here, there, err := meet("check "+c[0], ""); err != nil || here != there || !strings.Contains(there, "All is right between 2 ranks over "+c[1]) {
+	for _, c := range [][2]string{{"hwprobe check --listen=", "tcp"}, {"DOORBELL_BACKEND=afxdp hwprobe check --device eth0 --listen [2001:db8::1]:4000", "afxdp"}} {
+		if here, there, err := meet(c[0], ""); err != nil || here != there || !strings.Contains(there, "All is right between 2 ranks over "+c[1]) {
 			t.Errorf("%s: %v\n%s%s", c[0], err, here, there)
 		}
 	}
 
 	before := shown("eth0")[0].Ports[0].Counters
-	here, there, err := meet("bench --listen=5000", " --case TAG-LAT,put-bw/1k..4k --sizes '1 KiB' --time 5ms --percentiles --csv")
+	here, there, err := meet("hwprobe bench --listen=5000", " --case TAG-LAT,put-bw/1k..4k --sizes '1 KiB' --time 5ms --percentiles --csv")
 	if rows, _ := csv.NewReader(strings.NewReader(there)).ReadAll(); err != nil || len(rows) != 5 || strings.Join(rows[1][:5], " ") != "tag-lat 1024 tcp any worker" ||
 		rows[0][9] != "p99" || rows[1][9] == "" || rows[2][9] != "" || !strings.Contains(here, "put-bw in GB/s, by size") {
 		t.Errorf("%v\n%s%s", err, here, there)
@@ -162,10 +162,10 @@ func TestTwoHostsWithNoLauncher(t *testing.T) {
 	if after := shown("eth0")[0].Ports[0].Counters; *after.TxBytes < *before.TxBytes+64*7<<10 || *after.RxPackets == *before.RxPackets {
 		t.Errorf("the interface has sent %d bytes", *after.TxBytes-*before.TxBytes)
 	}
-	if _, there, err := meet("bench --listen --case barrier", " --case tag-lat"); err == nil || !strings.Contains(there, "different flags") {
+	if _, there, err := meet("hwprobe bench --listen --case barrier", " --case tag-lat"); err == nil || !strings.Contains(there, "different flags") {
 		t.Errorf("with other cases: %v\n%s", err, there)
 	}
-	if _, there, err := meet("check --listen 7", ""); err == nil || !strings.Contains(there, `runs "bench", and rank 0 runs "check"`) {
+	if _, there, err := meet("hwprobe check --listen 7", ""); err == nil || !strings.Contains(there, `runs "bench", and rank 0 runs "check"`) {
 		t.Errorf("with another command: %v\n%s", err, there)
 	}
 }

@@ -44,8 +44,9 @@ func (f *jobFlags) run(cmd *cobra.Command, args []string, body func(*doorbell.Jo
 		return err
 	}
 	var job *doorbell.Job
-	switch f.paired = f.listen != "" || len(args) > 0; {
-	case f.listen != "":
+	listens := cmd.Flags().Changed("listen")
+	switch f.paired = listens || len(args) > 0; {
+	case listens:
 		job, err = f.await(cmd, append(args, f.listen)[0], options)
 	case f.paired:
 		job, err = call(cmd, args[0], options)

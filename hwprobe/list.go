@@ -2,6 +2,7 @@ package hwprobe
 
 import (
 	"cmp"
+	"errors"
 	"strconv"
 
 	"github.com/spf13/cobra"
@@ -55,7 +56,12 @@ func listCommand() *cobra.Command {
 		Use:     "list",
 		Short:   "List the devices, and say why any cannot be used",
 		Example: "  hwprobe list --json\n  hwprobe list --sysfs ./saved-tree",
-		Args:    cobra.NoArgs,
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) > 0 {
+				return errors.New("list takes no device; for one, run hwprobe show " + hal.ShellWord(args[0]))
+			}
+			return nil
+		},
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			inv, err := survey(f.tree)
 			if err != nil {

@@ -48,7 +48,8 @@ func (f *jobFlags) await(cmd *cobra.Command, address string, options []doorbell.
 	if err != nil {
 		return nil, err
 	}
-	shown, link, err := ownAddress(host, f.device)
+	backend, device := cmp.Or(f.backend, os.Getenv("DOORBELL_BACKEND")), cmp.Or(f.device, os.Getenv("DOORBELL_DEVICE"))
+	shown, link, err := ownAddress(host, device)
 	if err != nil {
 		return nil, err
 	} else if link != "" {
@@ -62,7 +63,7 @@ func (f *jobFlags) await(cmd *cobra.Command, address string, options []doorbell.
 		token := rand.Text()
 		options, secret = append(options, doorbell.WithToken(token)), "  DOORBELL_TOKEN="+token+" "
 	}
-	line := joined(" ", "hwprobe", cmd.Name(), hal.ShellWord(shown), flagWords("backend", f.backend), flagWords("device", f.device))
+	line := joined(" ", "hwprobe", cmd.Name(), hal.ShellWord(shown), flagWords("backend", backend), flagWords("device", device))
 	screenOf(cmd.ErrOrStderr()).printf("Waiting. On the other host, run:\n%s%s\n", secret, printable(line))
 
 	ctx, cancel := context.WithTimeout(cmd.Context(), listenTime)
@@ -78,7 +79,7 @@ func flagWords(name, value string) string {
 }
 
 // ownAddress returns host's address and the interface that has it. Without a host, or with one that stands for all, it
-// returns the address that another host most likely reaches: the device's, or else the first that is not local.
+// returns the address that another host most likely reaches: the device's, or else the first that is up and not local.
 func ownAddress(host, device string) (address, link string, err error) {
 	want, err := net.ResolveIPAddr("ip", cmp.Or(host, "0.0.0.0"))
 	if err != nil {
@@ -94,7 +95,7 @@ func ownAddress(host, device string) (address, link string, err error) {
 		case err != nil:
 		case a.IP.Equal(want.IP):
 			return ip.Unmap().String(), l.Attrs().Name, nil
-		case !want.IP.IsUnspecified() || !a.IP.IsGlobalUnicast():
+		case !want.IP.IsUnspecified() || !a.IP.IsGlobalUnicast() || l.Attrs().Flags&net.FlagRunning == 0:
 		case strings.EqualFold(l.Attrs().Name, strings.TrimSpace(device)):
 			return ip.Unmap().String(), "", nil
 		default:

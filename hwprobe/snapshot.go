@@ -24,8 +24,11 @@ func snapshotCommand() *cobra.Command {
 		Long: "Save the devices' state in a new folder, which --sysfs reads. Its report.json\n" +
 			"has what show and doctor say. Both hold this host's network addresses.",
 		Example: "  hwprobe snapshot node7\n  hwprobe doctor --sysfs node7",
-		Args:    cobra.ExactArgs(1),
+		Args:    cobra.ArbitraryArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if len(args) != 1 {
+				return errors.New("name one new folder, as in hwprobe snapshot node7")
+			}
 			folder := filepath.Clean(args[0])
 			if err := f.snapshot(folder); err != nil {
 				return err
