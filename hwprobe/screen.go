@@ -97,8 +97,11 @@ func (s *screen) table(rows [][]string) {
 // printable keeps text from outside from acting on a terminal or breaking a line.
 func printable(s string) string {
 	var text strings.Builder
-	for _, r := range strings.ReplaceAll(s, "\n", "; ") {
-		if unicode.IsPrint(r) {
+	s = strings.ReplaceAll(s, "\n", "; ")
+	for i, r := range s {
+		if r == utf8.RuneError && !strings.HasPrefix(s[i:], string(r)) { // or two names would be one
+			fmt.Fprintf(&text, `\x%02x`, s[i])
+		} else if unicode.IsPrint(r) {
 			text.WriteRune(r)
 		} else {
 			text.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))

@@ -349,6 +349,12 @@ func TestANameStaysText(t *testing.T) {
 	}
 }
 
+func TestANameThatIsNoUTF8(t *testing.T) {
+	if got := printable("\xfe\xff\ufffd"); got != `\xfe\xff`+"\ufffd" {
+		t.Errorf("got %q", got)
+	}
+}
+
 func TestAThousandDevices(t *testing.T) {
 	tree := newTree(t, nil)
 	for i := 1; i < 1000; i++ {
