@@ -122,6 +122,8 @@ func TestCommand(t *testing.T) {
 			"check --backend shm,AFXDP":  "needs two hosts",
 			"trace --device nonesuch":    "there are shm, ",
 			"trace --device lo":          "no Ethernet interface",
+			"list lo":                    "hwprobe show lo",
+			"snapshot":                   "one new folder",
 			"show nonesuch":              "there are shm, ",
 			"doctor --backend x":         "this program has shm",
 			"watch shm":                  "have counters",

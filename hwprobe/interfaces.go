@@ -57,6 +57,8 @@ func interfaces(tree string) (all []*netInterface, err error) {
 	return all, nil
 }
 
+func (i *netInterface) member() bool { return i.link != nil && i.link.Attrs().MasterIndex != 0 }
+
 // allAddresses asks once, since the kernel lists them all for each interface that is asked about.
 func allAddresses() (map[int][]string, error) {
 	listed, err := netlink.AddrList(nil, netlink.FAMILY_ALL)

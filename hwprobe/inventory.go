@@ -163,6 +163,10 @@ func (inv *inventory) offer(d *device, o offer) {
 	if d.link != nil && len(o.Ports) == 1 {
 		o.Ports[0].State, o.Ports[0].RateGbps = d.link.State, d.link.RateGbps
 	}
+	if d.link != nil && d.link.member() && len(o.Findings) == 1 && o.Findings[0].Code == "no-address" {
+		o.Unusable, o.Findings = "", nil // an address would not mend it
+		o.Reject("unsupported", "it is a member of a bridge, a bond or a VRF", "name the bridge or the bond instead")
+	}
 	d.offers = append(d.offers, o)
 }
 

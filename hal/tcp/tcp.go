@@ -87,19 +87,14 @@ func describe(i net.Interface, addresses []netip.Prefix) nic {
 		n.gbps = float64(mbps) / 1000
 		n.info.Ports[0].RateGbps = new(n.gbps)
 	}
-	word := hal.ShellWord(i.Name)
-	if i.Flags&net.FlagUp == 0 {
-		n.info.Ports[0].State = "down"
-		n.info.Reject("port-down", "it is down", "ip link set dev "+word+" up  # and check the cable")
-	} else if i.Flags&net.FlagRunning == 0 {
-		n.info.Ports[0].State = "down"
-		n.info.Reject("port-down", "it has no link", "check the cable, and the port at its far end")
-	} else if len(addresses) > 0 {
-		n.addresses = addresses
-	} else if _, err := os.Lstat("/sys/class/net/" + i.Name + "/master"); err == nil {
-		n.info.Reject("unsupported", "it is a member of a bridge, a bond or a VRF", "name the bridge or the bond instead")
-	} else {
-		n.info.Reject("no-address", "it has no address", "ip address add ADDRESS/PREFIX dev "+word)
+	if i.Flags&net.FlagRunning == 0 {
+		if n.info.Ports[0].State = "down"; i.Flags&net.FlagUp == 0 {
+			n.info.Reject("port-down", "it is down", "ip link set dev "+hal.ShellWord(i.Name)+" up  # and check the cable")
+		} else {
+			n.info.Reject("port-down", "it has no link", "check the cable, and the port at its far end")
+		}
+	} else if n.addresses = addresses; len(addresses) == 0 {
+		n.info.Reject("no-address", "it has no address", "ip address add ADDRESS/PREFIX dev "+hal.ShellWord(i.Name))
 	}
 	return n
 }
