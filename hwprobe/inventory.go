@@ -82,7 +82,10 @@ func savedRoot(tree string) (string, error) {
 	return tree, nil
 }
 
-const inSavedTree = "it is in a saved tree"
+const (
+	inSavedTree = "it is in a saved tree"
+	noDevices   = "there is no device in the tree's class/infiniband or class/net"
+)
 
 // survey asks each backend, and adds the devices that none has claimed.
 func survey(tree string) (inv *inventory, err error) {
@@ -143,8 +146,10 @@ func survey(tree string) (inv *inventory, err error) {
 		if d.rdma != nil {
 			o = offer{d.rdma.Backend(), d.rdma.Info()}
 		}
-		if o.Unusable, o.Advice = inSavedTree, ""; tree == "" {
-			o.Unusable = cmp.Or(inv.absent[o.backend], errors.New("no backend of this program has it")).Error()
+		if fault := o.obstacle(); tree != "" {
+			o.Unusable, o.Advice = cmp.Or(fault.Cause, inSavedTree), fault.Advice
+		} else {
+			o.Unusable, o.Advice = cmp.Or(inv.absent[o.backend], errors.New("no backend of this program has it")).Error(), ""
 		}
 		inv.offer(d, o)
 	}
@@ -157,6 +162,10 @@ func (inv *inventory) offer(d *device, o offer) {
 	}
 	if d.link != nil && len(o.Ports) == 1 {
 		o.Ports[0].State, o.Ports[0].RateGbps = d.link.State, d.link.RateGbps
+	}
+	if d.link != nil && d.link.member() && len(o.Findings) == 1 && o.Findings[0].Code == "no-address" {
+		o.Unusable, o.Findings = "", nil // an address would not mend it
+		o.Reject("unsupported", "it is a member of a bridge, a bond or a VRF", "name the bridge or the bond instead")
 	}
 	d.offers = append(d.offers, o)
 }

@@ -117,6 +117,8 @@ func TestFindingsInATree(t *testing.T) {
 		{files{"C/current_link_speed": "8 GT/s"}, "pci-link", warning, "lspci -vv -PP -s 0000:3b:00.0"},
 		{files{"class/net/eth7/mtu": "300"}, "mtu", failure, "ip link set dev eth7 mtu 1500"},
 		{files{"class/net/eth7/mtu": "4096"}, "mtu", warning, "ip link set dev eth7 mtu 4200"},
+		{files{"class/net/eth7/mtu": "4191"}, "mtu", warning, "just too little"},
+		{files{"N/node_type": "4: RNIC", "C/current_link_width": "8"}, "pci-link", note, "x8"},
 		{files{"N/node_type": "4: RNIC"}, "unsupported", note, "iWARP"},
 	} {
 		tree := newTree(t, c.fault)
@@ -125,6 +127,9 @@ func TestFindingsInATree(t *testing.T) {
 		exit, _ := err.(exitCode) //nolint:errorlint // it is not wrapped
 		if exit != c.exit || !strings.Contains(out, c.says) || !strings.Contains(out, severities[c.exit]+": mlx5_0") || !strings.Contains(out, "["+c.code+"]") {
 			t.Errorf("with %v, it ends with %v and says\n%s", c.fault, err, out)
+		}
+		if d := listed(tree)[0]; c.code == "port-down" && !strings.Contains(d.Advice, c.says) {
+			t.Errorf("with %v, it lists %+v", c.fault, d)
 		}
 		Must(probe(append(doctor, "--ignore", strings.ToUpper(c.code))...))
 		soundNIC.write(tree, "mlx5_0")
@@ -144,6 +149,35 @@ func TestFindingsInATree(t *testing.T) {
 	for mtu, want := range map[int]int{1024: 0, 4096: 1} {
 		if inv.devices[0].offers[0].Ports[0].MTU = mtu; len(inv.misfits(inv.devices[0])) != want {
 			t.Errorf("with payloads of %d, it finds %+v", mtu, inv.misfits(inv.devices[0]))
+		}
+	}
+}
+
+func TestANarrowLinkOfAPlainInterface(t *testing.T) {
+	for mbps, sound := range map[string]bool{"1000": true, "10000": false} {
+		tree := t.TempDir()
+		files{
+			"class/net/eno1/speed": mbps, "class/net/eno1/device/current_link_speed": "5.0 GT/s PCIe", "class/net/eno1/device/current_link_width": "1",
+			"class/net/eno1/device/max_link_speed": "5.0 GT/s PCIe", "class/net/eno1/device/max_link_width": "2",
+		}.write(tree, "")
+		doctor := []string{"doctor", "--json", "--interval", "1us", "--sysfs", tree}
+		if d := parsed[diagnosis](probe(doctor...)); d.OK != sound || d.find("pci-link") == nil || parsed[diagnosis](probe(append(doctor, "eno1")...)).OK {
+			t.Errorf("at %s Mb/s, it finds %+v", mbps, d)
+		}
+	}
+}
+
+func TestAnEmptyTree(t *testing.T) {
+	if d := parsed[diagnosis](probe("doctor", "--json", "--sysfs", t.TempDir())); !d.OK || d.find("no-device") == nil {
+		t.Errorf("it finds %+v", d)
+	}
+}
+
+func TestAGIDThatEndsInZeros(t *testing.T) {
+	for layer, want := range map[string]int{"Ethernet": 2, "InfiniBand": 1} {
+		tree := newTree(t, files{"P/link_layer": layer, "P/gids/1": "2001:0db8:0000:0001:0000:0000:0000:0000", "P/gids/2": "fe80" + emptyGID[4:]})
+		if gids := shown("--sysfs", tree)[0].Ports[0].GIDs; len(gids) != want || !gids[want-1].Chosen {
+			t.Errorf("on %s, it shows %+v", layer, gids)
 		}
 	}
 }
@@ -185,6 +219,21 @@ func TestRates(t *testing.T) {
 	const want = `[{"device":"mlx5_0","kind":"rdma","port":1,"rx_bytes":1000,"tx_bytes":null,"rx_packets":3,"tx_packets":0,"errors":1.5}]`
 	if got := string(Must(json.Marshal(rates(before, after)))); got != want {
 		t.Errorf("got %s", got)
+	}
+}
+
+func TestCountersOfOtherDrivers(t *testing.T) {
+	tree := t.TempDir()
+	files{"P/hw_counters/rx_bytes": "7", "P/hw_counters/rnr_naks_rcvd": "1", "P/hw_counters/rx_roce_discards": "2"}.write(tree, "bnxt_re0")
+	files{"P/hw_counters/ip4InOctets": "3", "P/hw_counters/ip6InOctets": "4", "P/hw_counters/RNR sent": "1", "P/hw_counters/CRC errors": "2"}.write(tree, "irdma0")
+	files{"P/counters/port_rcv_data": "4294967295", "P/hw_counters/sq_num_rnr": "1", "P/hw_counters/sq_num_oos": "2"}.write(tree, "mlx4_0")
+	var got []string
+	for _, d := range shown("--sysfs", tree) {
+		p := d.Ports[0]
+		got = append(got, joined(" ", text("%d", p.Counters.RxBytes), text("%d", p.RNR), string(Must(json.Marshal(p.Counters.Errors)))))
+	}
+	if got := strings.Join(got, ", "); got != `7 1 {"rx_roce_discards":2}, 7 1 {"CRC errors":2}, 1 {"sq_num_oos":2}` {
+		t.Errorf("it shows %s", got)
 	}
 }
 
@@ -297,6 +346,12 @@ func TestANameStaysText(t *testing.T) {
 	argument := string(Must(exec.Command("sh", "-c", `ibportstate() { printf %s "$2"; }; `+advice).Output()))
 	if listed(tree)[0].Name != name || label.GetValue() != printable(name) || cell != "'"+printable(name) || argument != name {
 		t.Errorf("the name is %q in JSON, %q in the metrics, %q in CSV and %q in a command", listed(tree)[0].Name, label.GetValue(), cell, argument)
+	}
+}
+
+func TestANameThatIsNoUTF8(t *testing.T) {
+	if got := printable("\xfe\xff\ufffd"); got != `\xfe\xff`+"\ufffd" {
+		t.Errorf("got %q", got)
 	}
 }
 

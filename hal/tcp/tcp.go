@@ -88,8 +88,11 @@ func describe(i net.Interface, addresses []netip.Prefix) nic {
 		n.info.Ports[0].RateGbps = new(n.gbps)
 	}
 	if i.Flags&net.FlagRunning == 0 {
-		n.info.Ports[0].State = "down"
-		n.info.Reject("port-down", "it is down", "ip link set dev "+hal.ShellWord(i.Name)+" up  # and check the cable")
+		if n.info.Ports[0].State = "down"; i.Flags&net.FlagUp == 0 {
+			n.info.Reject("port-down", "it is down", "ip link set dev "+hal.ShellWord(i.Name)+" up  # and check the cable")
+		} else {
+			n.info.Reject("port-down", "it has no link", "check the cable, and the port at its far end")
+		}
 	} else if n.addresses = addresses; len(addresses) == 0 {
 		n.info.Reject("no-address", "it has no address", "ip address add ADDRESS/PREFIX dev "+hal.ShellWord(i.Name))
 	}

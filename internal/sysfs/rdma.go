@@ -56,7 +56,12 @@ type GID struct {
 }
 
 // RDMADevices lists the devices under root, by name.
-func RDMADevices(root string) (devices []RDMADevice) {
+func RDMADevices(root string) []RDMADevice { return rdmaDevices(root, false) }
+
+// EFADevices spares the others' GID tables, of hundreds of files each.
+func EFADevices(root string) []RDMADevice { return rdmaDevices(root, true) }
+
+func rdmaDevices(root string, onlyEFA bool) (devices []RDMADevice) {
 	files := make(map[string]string)
 	for _, file := range names(root, verbsClass) {
 		files[read(filepath.Join(root, verbsClass, file), "ibdev")] = file
@@ -66,6 +71,9 @@ func RDMADevices(root string) (devices []RDMADevice) {
 		// Amazon's vendor id, and the ids of its EFA generations.
 		d := RDMADevice{Name: name, File: files[name], dir: dir, EFA: strings.HasPrefix(read(dir, "device/modalias"), "pci:v00001D0Fd0000EFA") ||
 			read(dir, "device/vendor") == "0x1d0f" && strings.HasPrefix(read(dir, "device/device"), "0xefa")}
+		if onlyEFA && !d.EFA {
+			continue
+		}
 		d.Software = read(dir, "parent") != ""
 		d.IWARP, d.Near = strings.HasSuffix(read(dir, "node_type"), "RNIC") && !d.EFA, near(read(dir, "device/local_cpus"))
 		for _, n := range numbered(dir, "ports") {
@@ -82,17 +90,13 @@ func (d RDMADevice) readPort(n int) RDMAPort {
 		Number: n, State: strings.ToLower(label(read(dir, "state"))), Physical: label(read(dir, "phys_state")),
 		LinkLayer: read(dir, "link_layer"), LID: number(dir, "lid"), RateGbps: leading(read(dir, "rate")), dir: dir,
 	}
-	// The names that rxe and mlx5 give it.
-	for _, name := range []string{"send_rnr_err", "rcvd_rnr_err", "out_of_buffer", "rnr_nak_retry_err"} {
-		if n := count(dir, "hw_counters/"+name); n != nil {
-			p.RNR = cmp.Or(p.RNR, new(uint64))
-			*p.RNR += *n
-		}
-	}
+	// The names that rxe, mlx5, mlx4, bnxt_re and irdma give it.
+	p.RNR = p.sum("send_rnr_err", "rcvd_rnr_err", "out_of_buffer", "rnr_nak_retry_err", "rq_num_rnr", "sq_num_rnr", "rx_out_of_buffer", "rnr_naks_rcvd", "RNR sent", "RNR received")
 	for _, i := range numbered(dir, "gids") {
 		name := strconv.Itoa(i)
 		address, err := netip.ParseAddr(read(dir, "gids/"+name))
-		if b := address.As16(); err == nil && [8]byte(b[8:]) != [8]byte{} { // a prefix alone is an empty entry
+		// A prefix alone is an empty entry, unless it is an interface's address, as on a /127 link.
+		if b := address.As16(); [8]byte(b[8:]) != [8]byte{} || p.LinkLayer == "Ethernet" && address.IsGlobalUnicast() {
 			kind := read(dir, "gid_attrs/types/"+name)
 			p.GIDs = append(p.GIDs, GID{i, address, kind == "RoCE v2", kind, read(dir, "gid_attrs/ndevs/"+name)})
 		}
