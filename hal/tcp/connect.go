@@ -23,20 +23,16 @@ const (
 	maxAddresses = 32
 )
 
-// offer is what both ends swap. The one with the lower secret dials and says the
-// other's. The listener answers with the dialler's, and takes the socket on
-// which the dialler then says one byte more.
+// offer is what both ends swap. The one with the lower secret dials and says the other's. The listener
+// answers with the dialler's, and takes the socket on which the dialler then says one byte more.
 type offer struct {
 	Secret    [16]byte
 	Port      uint16
 	Addresses []netip.Addr
 }
 
-func (o *offer) decode(b []byte) error {
-	if json.Unmarshal(b, o) != nil || len(o.Addresses) > maxAddresses || slices.Contains(o.Addresses, netip.Addr{}) {
-		return fmt.Errorf("%w: its offer makes no sense", hal.ErrProtocol)
-	}
-	return nil
+func (o *offer) decode(b []byte) (ok bool) {
+	return json.Unmarshal(b, o) == nil && len(o.Addresses) <= maxAddresses && !slices.Contains(o.Addresses, netip.Addr{})
 }
 
 func (d *device) meet(ctx context.Context, h hal.Handshake) (*net.TCPConn, error) {
@@ -54,11 +50,9 @@ func (d *device) meet(ctx context.Context, h hal.Handshake) (*net.TCPConn, error
 	encoded, _ := json.Marshal(mine) // it cannot fail for this type
 	if encoded, err = h.Swap(ctx, encoded); err != nil {
 		return nil, err
-	}
-	if err = theirs.decode(encoded); err != nil {
-		return nil, err
-	}
-	if slices.Compare(mine.Secret[:], theirs.Secret[:]) < 0 {
+	} else if !theirs.decode(encoded) {
+		return nil, fmt.Errorf("%w: its offer makes no sense", hal.ErrProtocol)
+	} else if slices.Compare(mine.Secret[:], theirs.Secret[:]) < 0 {
 		return d.dialAny(ctx, mine, theirs)
 	}
 	return admit(ctx, listener, mine, theirs)

@@ -115,10 +115,7 @@ func FuzzOffer(f *testing.F) {
 	own := []netip.Prefix{netip.MustParsePrefix("192.0.2.1/24")}
 	f.Fuzz(func(t *testing.T, b []byte) {
 		var o offer
-		if err := o.decode(b); err != nil {
-			if !errors.Is(err, hal.ErrProtocol) {
-				t.Error(err)
-			}
+		if !o.decode(b) {
 			return
 		}
 		d := new(device)
