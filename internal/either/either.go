@@ -28,6 +28,7 @@ type API interface {
 	Tags(context uint32) Tags
 	Messages() Messages
 	World() Group
+	Survivors(ctx context.Context) (Group, error)
 	Sync() Sync
 }
 
@@ -76,8 +77,11 @@ func New(job *doorbell.Job, name string) (API, error) {
 		return shared{job}, nil
 	}
 	w, err := job.NewWorker()
-	return &worker{Worker: w}, err
+	return Of(w), err
 }
+
+// Of returns the API of a Worker that the caller has made.
+func Of(w *doorbell.Worker) API { return &worker{Worker: w} }
 
 type shared struct{ *doorbell.Job }
 

@@ -161,6 +161,22 @@ func (m workerMessages) Call(to events.Endpoint, id am.ID, header, data []byte, 
 func (s shared) World() Group  { return sharedGroup{s.Job.World()} }
 func (w *worker) World() Group { return workerGroup{w.Worker.World(), w} }
 
+func (s shared) Survivors(ctx context.Context) (Group, error) {
+	group, err := s.Job.Survivors(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return sharedGroup{group}, nil
+}
+
+func (w *worker) Survivors(ctx context.Context) (Group, error) {
+	var group *coll.WorkerGroup
+	if err := w.wait(ctx, w.Worker.Survivors(&group, &w.request)); err != nil {
+		return nil, err
+	}
+	return workerGroup{group, w}, nil
+}
+
 type sharedGroup struct{ *coll.Group }
 
 func (g sharedGroup) Start(call coll.Call) Pending { return sharedPending{g.Group.Start(call)} }
