@@ -17,7 +17,7 @@ export DOORBELL_TEST_RDMA65 := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/doorbell/r
 GOTEST := DOORBELL_TEST_ALL=1 go test -count=1 -timeout 10m $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"')
 LIBRARY = $(filter-out %/bench %/rig/softroce %/rig/layers,$(shell go list ./...))
 
-.PHONY: build test test-plain test-race test-backends test-arm64 test-peers test-rig setup setup-peers setup-rig lint bench bench-softroce
+.PHONY: build test test-plain test-race test-backends test-arm64 test-peers test-rig soak setup setup-peers setup-rig lint bench bench-softroce
 
 build:
 	go build -o bin/ ./cmd/... ./rig/efasim
@@ -45,6 +45,12 @@ test-peers: setup-peers
 
 test-rig: setup-rig
 	$(GOTEST) -timeout 20m ./rig/softroce
+
+SOAK_TIME ?= 20m
+SOAK_SEED ?= 0
+
+soak: setup setup-rig
+	$(GOTEST) -timeout 0 -v ./rig/soak -time $(SOAK_TIME) -seed $(SOAK_SEED)
 
 setup:
 	$(call apt,gcc libc6-dev qemu-user-static libibverbs-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross iproute2 nftables iputils-ping tshark \
