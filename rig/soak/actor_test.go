@@ -95,6 +95,8 @@ func (a *actor) solo() {
 	switch err := op.run(a, target); {
 	case err == nil:
 		a.count(op.name, 1)
+	case errors.Is(err, doorbell.ErrKey):
+		a.say(report{Verb: stale, Actor: a.number, Text: fmt.Sprintf("%s: %v", op.name, err)})
 	case !errors.Is(err, errCancelled):
 		Expect(errors.Is(err, doorbell.ErrPeerLost), "actor %d: %s on rank %d: %v", a.number, op.name, target, err)
 		a.count("failed", 1)

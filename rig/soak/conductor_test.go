@@ -225,8 +225,8 @@ func (c *conductor) hear(r report) {
 // judge fails the test unless a fault explains the trouble.
 func (c *conductor) judge(r report) {
 	blames := func(rank int) bool { return strings.Contains(r.Text, fmt.Sprint("rank ", rank)) }
-	if r.Verb == lost && !c.terms.Resets && !slices.ContainsFunc(c.doomed, blames) && !c.ending {
-		c.fail("rank %d, actor %d, has lost a living peer: %s", r.from.rank, r.Actor, r.Text)
+	if r.Verb == stale || r.Verb == lost && !c.terms.Resets && !slices.ContainsFunc(c.doomed, blames) && !c.ending {
+		c.fail("rank %d, actor %d, has an error that no fault explains: %s", r.from.rank, r.Actor, r.Text)
 	}
 	if r.Epoch == 0 || r.Epoch != c.lanes[r.Actor].epoch {
 		return

@@ -99,6 +99,8 @@ func (e *epoch) complain(err error) {
 		r.Verb = cancelled
 	case errors.Is(err, doorbell.ErrBroken), errors.Is(err, context.Canceled) && e.anyone.Err() != nil:
 		r.Verb = broken
+	case errors.Is(err, doorbell.ErrKey):
+		r.Verb = stale
 	default:
 		Expect(errors.Is(err, doorbell.ErrPeerLost), "lane %d, epoch %d: %v", e.number, e.serial, err)
 		r.Verb = lost

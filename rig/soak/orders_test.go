@@ -60,5 +60,6 @@ const (
 	// Troubles. They end the epoch that they name.
 	lost      // ErrPeerLost
 	broken    // a consequence of another's trouble
+	stale     // ErrKey, which only a rank may see that has outlived its job
 	cancelled // a collective, on purpose
 )
