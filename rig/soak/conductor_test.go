@@ -59,8 +59,11 @@ type lane struct {
 
 func conduct(t *testing.T, s setting, d time.Duration) {
 	c := &conductor{t: t, setting: s, reports: make(chan report, 1024), counts: make(map[string]int)}
-	start := time.Now()
-	for job := 0; job < 2 || time.Since(start) < d; job++ {
+	start, least := time.Now(), 2
+	if d == 0 && s.rig != "" {
+		least = 1 // jobs cost more there
+	}
+	for job := 0; job < least || time.Since(start) < d; job++ {
 		c.rng = rand.New(rand.NewPCG(*seed, uint64(job)))
 		c.run(c.plan(job, d-time.Since(start)))
 	}

@@ -26,7 +26,7 @@ func (c *conductor) plan(job int, left time.Duration) (faults []func()) {
 	// Most jobs are short, for the deaths; some are long, for the heap.
 	length := min(left, time.Second<<c.rng.IntN(3))
 	if job%8 == 4 {
-		length = min(left, max(30*time.Second, left/4))
+		length = left / 3
 	}
 	spell := func() {
 		for start := time.Now(); time.Since(start) < length/2; c.progress() {
@@ -35,7 +35,7 @@ func (c *conductor) plan(job int, left time.Duration) (faults []func()) {
 		}
 	}
 	death := c.kill
-	if job%7 == 2 {
+	if job%7 == 2 && left > silentTimeout {
 		c.terms.Timeout, death = silentTimeout, c.silence
 	}
 	if faults = []func(){spell, death, spell}; c.rng.IntN(2) == 0 {
