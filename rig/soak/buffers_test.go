@@ -26,6 +26,9 @@ func newText(rng *rand.Rand, most int) text { return text{rng.IntN(starts), upTo
 
 func (t text) bytes() []byte { return noise()[t.Start:][:t.Size] }
 
+// blank returns a buffer that does not pass for memory which is still zero.
+func blank(n int) []byte { return bytes.Repeat([]byte{poison}, n) }
+
 // upTo returns 0 to most. Each number of bits is as likely as another, but that
 // those over 16 are rarer. Many results are at or beside a power of two.
 func upTo(rng *rand.Rand, most int) int {
@@ -93,7 +96,7 @@ func (q *quarantine) keep(n int) {
 		buf := q.held[0]
 		q.held[0], q.held, q.size = nil, q.held[1:], q.size-len(buf)
 		if bytes.Count(buf, []byte{poison}) != len(buf) {
-			same(buf, bytes.Repeat([]byte{poison}, len(buf)), "a buffer was written after its call had returned")
+			same(buf, blank(len(buf)), "a buffer was written after its call had returned")
 		}
 	}
 }

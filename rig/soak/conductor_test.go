@@ -27,7 +27,7 @@ type conductor struct {
 	members [ranks]*member
 	reports chan report
 	counts  map[string]int
-	heap    heap
+	growth  [2]heap
 	story   []string // of this job, for a failure
 
 	terms  terms
@@ -72,7 +72,8 @@ func conduct(t *testing.T, s setting, d time.Duration) {
 			t.Errorf("no %s has succeeded", name)
 		}
 	}
-	t.Logf("%s%v, heap growth at most %+v, %s", summaryMark, time.Since(start).Round(time.Second/10), c.heap, strings.TrimPrefix(fmt.Sprint(c.counts), "map"))
+	t.Logf("%s%v, heap growth up to %+v in a job and %+v between jobs, %s", summaryMark,
+		time.Since(start).Round(time.Second/10), c.growth[0], c.growth[1], strings.TrimPrefix(fmt.Sprint(c.counts), "map"))
 }
 
 func (c *conductor) start(rank int) *member {
@@ -212,8 +213,10 @@ func (c *conductor) hear(r report) {
 	case r.Verb == idle:
 		m.idle[r.Actor] = true
 	case r.Verb == left:
-		m.left, c.heap = true, heap{max(c.heap.KiB, r.Heap.KiB), max(c.heap.Objects, r.Heap.Objects)}
-		if !c.ending && !c.setting.breaks {
+		for i, h := range r.Growth {
+			c.growth[i] = heap{max(c.growth[i].KiB, h.KiB), max(c.growth[i].Objects, h.Objects)}
+		}
+		if m.left = true; !c.ending && !c.setting.breaks {
 			c.fail("rank %d could not set up: %s", m.rank, r.Text)
 		}
 		c.ending = true

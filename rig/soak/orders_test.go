@@ -46,7 +46,7 @@ type report struct {
 	Text         string
 	Steps        [actors]int
 	Counts       map[string]int // since the last
-	Heap         heap           // the job's growth
+	Growth       [2]heap        // during the job, and since the first
 
 	from *member
 }

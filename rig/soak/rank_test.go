@@ -120,8 +120,8 @@ func serve(t *testing.T) {
 			base = grownFrom(base)
 		}
 		Expect(eventually(func() bool { return descriptors() <= open }), "%d descriptors are open after Close, and %d were before Join", descriptors(), open)
-		if !eventually(func() bool { return grownFrom(base).within(processGrowth) }) {
-			t.Fatalf("the heap has grown by %+v since the first job", grownFrom(base))
+		if !eventually(func() bool { last.Growth[1] = grownFrom(base); return last.Growth[1].within(processGrowth) }) {
+			t.Fatalf("the heap has grown by %+v since the first job", last.Growth[1])
 		}
 		l.mu.Lock()
 		l.steps = [actors]int{}
@@ -138,11 +138,11 @@ func (r *rank) run(number int, last *report) {
 	}
 	base := grownFrom(heap{})
 	r.obey()
-	last.Heap = grownFrom(base)
+	last.Growth[0] = grownFrom(base)
 	for _, a := range r.actors {
-		last.Heap.KiB -= a.returned.size >> 10
+		last.Growth[0].KiB -= a.returned.size >> 10
 	}
-	Expect(last.Heap.within(jobGrowth), "the heap has grown by %+v during the job", last.Heap)
+	Expect(last.Growth[0].within(jobGrowth), "the heap has grown by %+v during the job", last.Growth[0])
 	if err := r.Close(); err != nil { // an injected message may wait for a Worker that has stopped
 		Is(err, doorbell.ErrClosed)
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/internal/either"
 )
 
@@ -28,10 +29,9 @@ type slot struct {
 	base   int
 	shadow []byte
 
-	// After a write that failed, the bytes from doubtAt on may also be as they were.
-	doubtAt int
-	doubt   []byte
-	cause   error
+	unread doorbell.Piece // the last write
+	before []byte         // what that was to replace, if it failed
+	cause  error
 }
 
 func (a *actor) claimSlots() {
@@ -47,26 +47,27 @@ func (a *actor) claimSlots() {
 	}
 }
 
-// settle finds out what a failed write has left. Nothing of it may land after the flush.
+// settle reads the last write back. Of one that failed, any part may have landed, but none after the flush.
 func (s *slot) settle() error {
-	if s.doubt == nil {
+	if s.unread.Len == 0 {
 		return nil
 	}
-	ctx, got := context.Background(), make([]byte, len(s.doubt))
-	if err := s.Flush(ctx); err != nil {
+	ctx, got, want := context.Background(), blank(s.unread.Len), s.shadow[s.unread.Offset:][:s.unread.Len]
+	if s.before != nil {
+		if err := s.Flush(ctx); err != nil {
+			return err
+		}
+	}
+	if err := s.Get(ctx, s.base+s.unread.Offset, got); err != nil {
 		return err
 	}
-	if err := s.Get(ctx, s.base+s.doubtAt, got); err != nil {
-		return err
-	}
-	want := s.shadow[s.doubtAt:][:len(got)]
-	for i, b := range got {
-		if b == s.doubt[i] {
+	for i, b := range s.before {
+		if got[i] == b {
 			want[i] = b
 		}
 	}
-	same(got, want, "%s, at %d, after a write that ended with %q", s.name, s.doubtAt, s.cause)
-	s.doubt = nil
+	same(got, want, "%s: the write of %+v, where the last to fail had %v", s.name, s.unread, s.cause)
+	s.unread, s.before = doorbell.Piece{}, nil
 	return nil
 }
 
@@ -77,8 +78,8 @@ func (s *slot) write(at, n int, operation func(shadow []byte) error) error {
 	}
 	before := bytes.Clone(s.shadow[at:][:n])
 	err := operation(s.shadow[at:][:n])
-	if err != nil {
-		s.doubtAt, s.doubt, s.cause = at, before, err
+	if s.unread, s.before = (doorbell.Piece{Offset: at, Len: n}), nil; err != nil {
+		s.before, s.cause = before, err
 	}
 	return err
 }

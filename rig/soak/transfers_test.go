@@ -37,7 +37,7 @@ func (a *actor) put(target int) error {
 }
 
 func (a *actor) get(target int) error {
-	s, buf := a.slot(target), make([]byte, upTo(a.rng, slotSize))
+	s, buf := a.slot(target), blank(upTo(a.rng, slotSize))
 	at, err := place(a.rng, len(buf)), s.settle()
 	if err != nil {
 		return err
@@ -120,7 +120,7 @@ func (a *actor) getShape(target int) error {
 		return err
 	}
 	h := newShape(a.rng, s, 1)
-	buf := make([]byte, h.Size())
+	buf := blank(h.Size())
 	err := a.transfer(s, dma.Get(h.Shape, scattered(a.rng, buf)))
 	if err == nil {
 		h.pair(s.shadow[h.at:], buf, func(piece, part []byte) { same(part, piece, "%s: a shaped get at %d, after %v", s.name, h.at, s.cause) })
