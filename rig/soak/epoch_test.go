@@ -90,6 +90,14 @@ func (e *epoch) run() {
 	e.complain(err)
 }
 
+// over reports whether the conductor has ended the epoch. It lets a Worker see a reason for that.
+func (e *epoch) over() bool {
+	if e.number == workerLane {
+		e.worker.Advance()
+	}
+	return e.anyone.Err() != nil
+}
+
 func (e *epoch) barrier() error { return e.group.Start(coll.Call{}).Wait(e.everyone) }
 
 func (e *epoch) complain(err error) {

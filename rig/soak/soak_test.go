@@ -40,7 +40,7 @@ var settings = []setting{
 	{name: "efa", variables: "BACKEND=efa", rig: "efasim -generation write", resets: true},
 	{name: "efa-send", variables: "BACKEND=efa", rig: "efasim -generation send -rnr 1", resets: true, long: true},
 	{name: "chaos", variables: "BACKEND=chaos", resets: true},
-	{name: "chaos-bare", variables: "BACKEND=chaos CHAOS_WITHOUT=order,put,get,atomics,events CHAOS_BREAK=50000", breaks: true, long: true},
+	{name: "chaos-bare", variables: "BACKEND=chaos CHAOS_WITHOUT=order,put,get,atomics,events CHAOS_BREAK=5000", breaks: true, long: true},
 	{name: "verbs", variables: "BACKEND=verbs", rig: "softroce", resets: true, long: true},
 }
 
@@ -49,13 +49,16 @@ func TestSoak(t *testing.T) {
 		*seed = 1 + rand.Uint64N(1<<30)
 	}
 	for _, s := range settings {
+		if s.long && *duration == 0 && testproc.Role() == "" {
+			continue
+		}
 		t.Run(s.name, func(t *testing.T) {
 			switch {
 			case testproc.Role() != "":
 				serve(t)
 			case *inside:
 				conduct(t, s, *duration/time.Duration(len(settings)))
-			case *duration > 0 || !s.long:
+			default:
 				enter(t, s)
 			}
 		})

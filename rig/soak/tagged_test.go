@@ -93,7 +93,7 @@ func (e *epoch) receive(due []letter) ([]letter, error) {
 		i := slices.IndexFunc(due, func(l letter) bool { return fits(l) && l.from == status.From.Rank })
 		if i < 0 || status != (tag.Status{From: e.at(due[i].from), Tag: due[i].tag, Imm: uint64(due[i].Start), Size: due[i].Size}) {
 			// A sender that has heard of the epoch's end, or lost its connection, leaves gaps.
-			Expect(i >= 0 && eventually(func() bool { return e.anyone.Err() != nil }), "lane %d: a receive of %+v took %+v, where these are due: %+v", e.number, m, status, due)
+			Expect(i >= 0 && eventually(e.over), "lane %d: a receive of %+v took %+v, where these are due: %+v", e.number, m, status, due)
 			return due, e.anyone.Err()
 		}
 		same(buf[:status.Size], due[i].bytes(), "a tagged message from %v", status.From)
