@@ -72,7 +72,7 @@ func conduct(t *testing.T, s setting, d time.Duration) {
 			t.Errorf("no %s has succeeded", name)
 		}
 	}
-	t.Logf("%s%v, heap growth up to %+v in a job and %+v between jobs, %s", summaryMark,
+	t.Logf("%s%v, heap growth up to %+v in a job and %+v over all, %s", summaryMark,
 		time.Since(start).Round(time.Second/10), c.growth[0], c.growth[1], strings.TrimPrefix(fmt.Sprint(c.counts), "map"))
 }
 
@@ -111,6 +111,7 @@ func (c *conductor) run(faults []func()) {
 	c.until("the job to begin", func() bool { return c.lanes[workerLane].epoch > 0 && c.lanes[sharedLane].epoch > 0 || c.ending })
 	for i := 0; i < len(faults) && !c.ending; i++ {
 		c.progress()
+		c.rng = rand.New(rand.NewPCG(c.terms.Seed, ^uint64(i))) // how much of it the last one used depends on time
 		faults[i]()
 	}
 	if !c.ending {

@@ -82,8 +82,12 @@ func (c *conductor) cut() {
 	c.wire("heal", rank)
 }
 
+// kill spares one process throughout, so that a slow leak has time to show.
 func (c *conductor) kill() {
 	m := c.members[c.victim()]
+	for m.rank == 1+int(*seed%(ranks-1)) {
+		m = c.members[c.victim()]
+	}
 	if c.rng.IntN(3) == 0 { // with much waiting for it
 		m.Stop()
 		c.outage()

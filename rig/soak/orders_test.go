@@ -46,7 +46,7 @@ type report struct {
 	Text         string
 	Steps        [actors]int
 	Counts       map[string]int // since the last
-	Growth       [2]heap        // during the job, and since the first
+	Growth       [2]heap        // during the job, and over all jobs
 
 	from *member
 }

@@ -70,8 +70,8 @@ func (l *line) next() (o order) {
 // heap is an amount of live memory.
 type heap struct{ KiB, Objects int }
 
-// The most by which the heap may grow within a job, where pools fill, and from the end of the first job on.
-var jobGrowth, processGrowth = heap{48 << 10, 40_000}, heap{1 << 10, 2000}
+// The most by which the heap may grow within a job, where pools fill, and over all jobs.
+var jobGrowth, processGrowth = heap{48 << 10, 40_000}, heap{1 << 10, 5000}
 
 // grownFrom returns the growth of the heap.
 func grownFrom(base heap) heap {
@@ -105,7 +105,7 @@ func serve(t *testing.T) {
 	}()
 	noise() // before the heap is measured
 	descriptors := func() int { return len(Must(os.ReadDir("/proc/self/fd"))) }
-	for open, base := descriptors(), (heap{}); ; {
+	for open, base := descriptors(), grownFrom(heap{}); ; {
 		o, last := l.next(), report{Verb: left}
 		if o.Verb != join {
 			continue // for a job that could not be set up
@@ -116,12 +116,9 @@ func serve(t *testing.T) {
 		}) {
 			return
 		}
-		if base == (heap{}) {
-			base = grownFrom(base)
-		}
 		Expect(eventually(func() bool { return descriptors() <= open }), "%d descriptors are open after Close, and %d were before Join", descriptors(), open)
 		if !eventually(func() bool { last.Growth[1] = grownFrom(base); return last.Growth[1].within(processGrowth) }) {
-			t.Fatalf("the heap has grown by %+v since the first job", last.Growth[1])
+			t.Fatalf("the heap has grown by %+v since the process began", last.Growth[1])
 		}
 		l.mu.Lock()
 		l.steps = [actors]int{}
