@@ -127,7 +127,7 @@ func (e *epoch) watch(rank int) (stop func()) {
 	if e.number == sharedLane {
 		ctx, cancel := context.WithCancel(context.Background())
 		r, done := e.Tags(silentContext).StartRecv(rank, 0, nil, nil), make(chan struct{})
-		go func() { ended(r.Wait(ctx)); close(done) }()
+		go func() { ended(r.Await(ctx)); close(done) }()
 		return func() { cancel(); <-done }
 	}
 	r := &events.Request{OnDone: func(r *events.Request) { ended(r.Err()) }}

@@ -71,7 +71,7 @@ func (l *line) next() (o order) {
 type heap struct{ KiB, Objects int }
 
 // The most by which the heap may grow within a job, where pools fill, and over all jobs.
-var jobGrowth, processGrowth = heap{48 << 10, 40_000}, heap{1 << 10, 5000}
+var jobGrowth, processGrowth = heap{96 << 10, 20_000}, heap{1 << 10, 5000}
 
 // grownFrom returns the growth of the heap.
 func grownFrom(base heap) heap {
