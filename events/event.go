@@ -109,7 +109,7 @@ func (e *Event) Rearm(n uint64) { e.goal += n }
 
 // Wait advances the Worker until the event has fired.
 func (e *Event) Wait(ctx context.Context) error {
-	for polls := 0; !e.Test() && polls < spin.Brief; polls++ {
+	for polls := 0; !e.Test() && polls < spin.Brief(); polls++ {
 		e.worker.poll()
 	}
 	if e.Test() && !e.closed {

@@ -85,7 +85,7 @@ func (s *Shared) Lock() *Worker {
 // waitForLock cannot be starved: after a brief spin it joins the queue of
 // handed-over work, and the holder passes the lock to it in its turn.
 func (s *Shared) waitForLock() {
-	for range spin.Brief / 4 {
+	for range spin.Roomy / 4 {
 		if order.Pause(); s.TryLock() {
 			return
 		}
@@ -127,13 +127,13 @@ func (s *Shared) handOver(t *task) {
 func (s *Shared) Spin(try func() bool) bool {
 	polls := 0
 	for ; !s.TryLock(); polls++ {
-		if polls == spin.Brief/4 {
+		if polls == spin.Roomy/4 {
 			return false
 		}
 		order.Pause()
 	}
 	done := try()
-	for ; !done && polls < spin.Brief; polls++ {
+	for ; !done && polls < spin.Brief(); polls++ {
 		done = s.poll() > 0 && try()
 	}
 	s.Unlock()

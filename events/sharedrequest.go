@@ -91,7 +91,7 @@ func (s *Shared) Run(ctx context.Context, r *SharedRequest, call Call) error {
 	}
 	r.private = true
 	s.StartLocked(r, call)
-	for polls := 0; polls < spin.Brief && !r.done(); polls++ {
+	for polls := 0; polls < spin.Brief() && !r.done(); polls++ {
 		s.poll()
 	}
 	r.private = false

@@ -47,7 +47,7 @@ func (w *Worker) WaitCounter(ctx context.Context, c *Counter, n uint64) error {
 // closed. It sleeps while there is no work, so done should depend only on what
 // Advance changes.
 func (w *Worker) Until(ctx context.Context, done func() bool) error {
-	for range spin.Brief {
+	for range spin.Brief() {
 		if done() {
 			return nil
 		}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime"
 	"sync"
 	"sync/atomic"
 
@@ -144,12 +143,8 @@ func (w *Worker) Advance() int {
 		w.idle = 0
 		return n
 	}
-	if w.idle++; w.idle%(4*spin.Brief) == 0 {
-		if w.idle%(64*spin.Brief) == 0 {
-			runtime.Gosched()
-		}
-		spin.Yield()
-	}
+	w.idle++
+	spin.Pace(w.idle)
 	return 0
 }
 
