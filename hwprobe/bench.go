@@ -3,6 +3,7 @@ package hwprobe
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -52,7 +53,12 @@ func (f *benchFlags) bench(cmd *cobra.Command, job *doorbell.Job) error {
 	cases, err := f.parse()
 	if err != nil {
 		return err
-	} else if err = pin(ctx, job, f.Goroutines); err != nil {
+	}
+	busy := 2
+	if slices.ContainsFunc(cases, func(c benchCase) bool { return slices.Contains(collectives, c.name) }) {
+		busy = job.Size()
+	}
+	if err = pin(ctx, job, busy, f.Goroutines); err != nil {
 		return err
 	}
 	route, err := job.Route(max(0, 1-job.Rank()))

@@ -60,6 +60,8 @@ var benchKinds = []benchKind{
 	{"line-lat", nanoseconds, noSize, (*trial).lineLatency, "ping-pong of a bare cache line, one way; needs shm"},
 }
 
+var collectives = []string{"barrier", "allreduce", "broadcast"}
+
 var headline = []string{
 	"put-rate/8", "put-bw/1048576", "get-lat/8", "get-bw/1048576", "fadd-lat/8", "event-lat/8", "queue-lat/8", "queue-rate/8",
 	"am-rate/8", "tag-lat/8", "tag-lat/4096", "tag-rate/8", "tag-bw/65536", "tag-bw/1048576", "tag-deep/1024",

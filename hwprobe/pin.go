@@ -14,16 +14,16 @@ import (
 	"github.com/doorbell/doorbell"
 )
 
-// pin gives this rank up to want cores of its own, if its kernel has one for every
-// rank. Containers with different host names share a kernel's cores.
-func pin(ctx context.Context, job *doorbell.Job, want int) error {
+// pin gives this rank up to want cores of its own, if its kernel has one for every rank
+// that works: those below busy. Containers with different host names share a kernel's cores.
+func pin(ctx context.Context, job *doorbell.Job, busy, want int) error {
 	kernel, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // without it, all ranks count as sharing
 	kernels, err := job.Allgather(ctx, kernel)
-	if err != nil {
+	if err != nil || job.Rank() >= busy {
 		return err
 	}
 	var rank, ranks int
-	for i, other := range kernels {
+	for i, other := range kernels[:busy] {
 		if i == job.Rank() {
 			rank = ranks
 		}

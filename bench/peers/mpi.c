@@ -204,6 +204,11 @@ static void check_shape(enum result result, size_t bytes, int unit)
 	require(memcmp(sink, source, bytes) == 0, "the window is wrong");
 }
 
+static bool is_collective(const char *name)
+{
+	return strstr(name, "barrier") || strstr(name, "allreduce") || strstr(name, "broadcast");
+}
+
 static void run(const char *name, double seconds)
 {
 	const struct kind *kind = NULL;
@@ -212,7 +217,7 @@ static void run(const char *name, double seconds)
 		if (strlen(kinds[i].name) == length && strncmp(kinds[i].name, name, length) == 0)
 			kind = &kinds[i];
 	require(kind != NULL, "unknown case");
-	bool collective = kind->loop == barriers || kind->loop == allreduces || kind->loop == broadcasts;
+	bool collective = is_collective(name);
 	if (!collective && rank > 1)
 		return;
 	comms[0] = collective ? MPI_COMM_WORLD : pair;
@@ -301,13 +306,13 @@ static void run(const char *name, double seconds)
 }
 
 /* Takes the cores that hwprobe gives to the same rank, if there are enough. The launcher must not bind. */
-static void pin(void)
+static void pin(int busy)
 {
 	cpu_set_t allowed, mine;
 	require(sched_getaffinity(0, sizeof allowed, &allowed) == 0, "cannot read the affinity");
-	int share = CPU_COUNT(&allowed) / ranks, want = threads > 1 ? threads : 1;
+	int share = CPU_COUNT(&allowed) / busy, want = threads > 1 ? threads : 1;
 	share = want < share ? want : share;
-	if (share == 0)
+	if (share == 0 || rank >= busy)
 		return;
 	CPU_ZERO(&mine);
 	for (int cpu = 0, seen = 0; cpu < CPU_SETSIZE; cpu++)
@@ -347,7 +352,10 @@ int main(int argc, char **argv)
 	MPI_Comm_size(MPI_COMM_WORLD, &ranks);
 	require(provided >= level && threads <= MAX_THREADS, "that many threads are not supported");
 	require(ranks >= 2, "it takes two ranks or more");
-	pin();
+	int busy = 2;
+	for (int i = 5; i < argc; i++)
+		busy = is_collective(argv[i]) ? ranks : busy;
+	pin(busy);
 	pair = MPI_COMM_WORLD;
 	if (ranks > 2) {
 		connect_all();
