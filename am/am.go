@@ -47,6 +47,7 @@ const (
 	frameRetract        // forget the offer with this number, taken or not
 	frameOpen           // the channel's id
 	frameBye            // the stream has ended
+	frameBrief          // the data alone; its header is one word, which stands in the immediate value in place of its length
 
 	// From the receiver.
 	frameAccept   // the slots, and the largest size, in 32 bits each
@@ -58,7 +59,13 @@ const (
 	kindBits    = 4
 	headerShift = kindBits + 16
 	offerSize   = 12
+
+	// MaxBrief is the largest header that InjectBrief takes.
+	MaxBrief = 1<<(32-headerShift) - 1
 )
+
+// Brief returns the header of a message that a Dispatcher is lent with none in its Data.
+func Brief(c *hal.Completion) uint64 { return uint64(c.Imm >> headerShift) }
 
 func imm(kind, stream uint32, header int) uint32 {
 	return uint32(header)<<headerShift | stream<<kindBits | kind
@@ -117,13 +124,16 @@ type peer struct {
 func (p *peer) Receive(batch []hal.Completion) (int, error) {
 	word := batch[0].Imm
 	kind, number, header := word&(1<<kindBits-1), word>>kindBits%maxStreams, int(word>>headerShift)
-	if kind == frameWhole && int(number) < len(p.sources) {
+	if (kind == frameWhole || kind == frameBrief) && int(number) < len(p.sources) {
 		if s := p.sources[number]; s != nil && s.credits > 0 && s.partial == nil {
 			var n int
-			if s.channel.inbox != nil {
+			switch {
+			case s.channel.inbox != nil:
 				n = s.channel.inbox.takeSmall(s, batch)
-			} else {
-				n = s.dispatch(batch)
+			case kind == frameBrief:
+				n = s.dispatch(batch, 0, 1<<headerShift-1)
+			default:
+				n = s.dispatch(batch, header, 1<<32-1)
 			}
 			if n > 0 {
 				return n, nil
@@ -135,6 +145,8 @@ func (p *peer) Receive(batch []hal.Completion) (int, error) {
 
 func (p *peer) receive(kind, number uint32, header int, data []byte) error {
 	switch {
+	case kind == frameBrief && p.replies.Len() <= maxReplies:
+		return p.fromSender(kind, number, header, data)
 	case kind > frameNotFound || header > MaxPrefix || p.replies.Len() > maxReplies:
 		return protocolError("frame %d with a header of %d bytes, and %d replies unread", kind, header, p.replies.Len())
 	case kind < frameAccept:

@@ -44,6 +44,8 @@ func (h *Handlers) tryInject(to events.Endpoint, id ID, header, data []byte) boo
 		return false
 	} else if len(header) > 0 {
 		return s.InjectWith(h.prefixed(id, 0, header), data)
+	} else if id <= MaxBrief {
+		return s.InjectBrief(uint64(id), data)
 	}
 	h.words.Set(0, uint64(id))
 	return s.InjectWords(&h.words, 1, data)

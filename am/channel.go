@@ -50,7 +50,7 @@ func (m Mode) cost(n int) int {
 // send, but not wait or advance.
 type Dispatcher interface {
 	// Whole is lent messages that came in one frame each, whose Data start with so many bytes
-	// of header. It returns how many it is done with; the next then comes again, or to Arrived.
+	// of header; with none, see Brief. It returns how many it is done with; the next then comes again, or to Arrived.
 	// A peer that shares memory can change what is lent.
 	Whole(from *events.Endpoint, header int, run []hal.Completion) int
 

@@ -98,7 +98,7 @@ type target Handlers
 
 func (t *target) Whole(from *events.Endpoint, header int, run []hal.Completion) (n int) {
 	h := (*Handlers)(t)
-	if header < prefixSize {
+	if header < prefixSize && header != 0 {
 		return len(run)
 	}
 	m, running := &h.message, false
@@ -109,8 +109,11 @@ func (t *target) Whole(from *events.Endpoint, header int, run []hal.Completion) 
 		}
 	}()
 	for ; n < len(run); n++ {
-		frame := run[n].Data
-		h.lend(from, frame[:header:header], frame[header:])
+		if frame := run[n].Data; header == 0 {
+			h.lendAs(from, Brief(&run[n]), nil, frame)
+		} else {
+			h.lend(from, frame[:header:header], frame[header:])
+		}
 		if int(m.id) >= len(h.byID) || h.byID[m.id] == nil {
 			break
 		}
@@ -174,8 +177,12 @@ func (h *Handlers) deliver(in *Inbound, handler Handler) {
 }
 
 func (h *Handlers) lend(from *events.Endpoint, header, data []byte) *Message {
-	m, prefix := &h.message, binary.LittleEndian.Uint64(header)
-	m.From, m.Header, m.Data, m.Size = *from, header[prefixSize:], data, len(data)
+	return h.lendAs(from, binary.LittleEndian.Uint64(header), header[prefixSize:], data)
+}
+
+func (h *Handlers) lendAs(from *events.Endpoint, prefix uint64, header, data []byte) *Message {
+	m := &h.message
+	m.From, m.Header, m.Data, m.Size = *from, header, data, len(data)
 	m.id, m.call, m.answered = ID(prefix), uint32(prefix>>32), false
 	return m
 }

@@ -80,6 +80,17 @@ func (s *Stream) InjectWith(header, data []byte) bool {
 	return false
 }
 
+// InjectBrief is InjectWith for a header of one small word, which then takes no room beside the data.
+func (s *Stream) InjectBrief(header uint64, data []byte) bool {
+	cost := overhead + len(data)
+	if s.credits < cost || len(data) > s.direct || !s.link.Inject(s.whole|frameBrief|uint32(header)<<headerShift, data) {
+		return false
+	}
+	s.credits -= cost
+	s.link.Count(len(data))
+	return true
+}
+
 // Words is a header of up to three little-endian words, and room for a word of data.
 type Words [32]byte
 

@@ -32,13 +32,14 @@ type source struct {
 }
 
 // dispatch lends the whole messages of its own that start batch, and returns how many were taken.
-func (s *source) dispatch(batch []hal.Completion) int {
+// Their immediate values are the same under the mask.
+func (s *source) dispatch(batch []hal.Completion, header int, mask uint32) int {
 	conn, whole := batch[0].Conn, batch[0].Imm
-	header, n, cost := int(whole>>headerShift), 0, 0
+	n, cost := 0, 0
 	for credits := s.credits; n < len(batch); n++ {
 		in := &batch[n]
 		size := len(in.Data) - header
-		if in.Kind != hal.Message || in.Conn != conn || in.Imm != whole || size < 0 || cost+overhead+size > credits {
+		if in.Kind != hal.Message || in.Conn != conn || (in.Imm^whole)&mask != 0 || size < 0 || cost+overhead+size > credits {
 			break
 		}
 		cost += overhead + size
@@ -75,6 +76,10 @@ func (s *source) receive(kind uint32, header int, data []byte) bool {
 	switch {
 	case kind == frameWhole && len(data) >= header:
 		return s.begin(len(data)-header, data[:header], data[header:])
+	case kind == frameBrief:
+		var word [8]byte
+		binary.LittleEndian.PutUint64(word[:], uint64(header))
+		return s.begin(len(data), word[:], data)
 	case kind == frameFirst && len(data) >= 4+header:
 		return s.begin(int(binary.LittleEndian.Uint32(data)), data[4:][:header], data[4+header:])
 	case kind == frameMore && s.partial != nil:

@@ -237,12 +237,14 @@ func (rv *receive) recycle() {
 type arrivals Engine
 
 func (a *arrivals) Whole(from *events.Endpoint, header int, run []hal.Completion) int {
-	if header < shortHeader {
+	if header < briefHeader && header != 0 {
 		return len(run)
 	}
 	for n := range run {
-		frame := run[n].Data
-		k, imm := decode(from, frame[:header])
+		frame, k, imm := run[n].Data, newKey(0, *from, am.Brief(&run[n])), uint64(0)
+		if header != 0 {
+			k, imm = decode(from, frame[:header])
+		}
 		data, rv := frame[header:], a.posted.next(k)
 		if rv == nil {
 			rv = a.posted.find(k)
@@ -273,7 +275,7 @@ func (a *arrivals) Whole(from *events.Endpoint, header int, run []hal.Completion
 }
 
 func (a *arrivals) Arrived(in *am.Inbound) {
-	if len(in.Header) < shortHeader {
+	if len(in.Header) < briefHeader {
 		in.Discard()
 		return
 	}

@@ -61,8 +61,9 @@ type Claimed struct {
 }
 
 // A message's header is its tag and its context, then its immediate value unless that is zero,
-// in a word each.
+// in a word each. A small tag in context 0 may go alone.
 const (
+	briefHeader = 8
 	shortHeader = 16
 	longHeader  = 24
 )
@@ -106,9 +107,11 @@ func (e *Engine) header(context uint32, to *Envelope) []byte {
 	return e.words[:8*e.encode(context, to.Tag, to.Imm)]
 }
 
-// decode takes a header of at least shortHeader bytes.
+// decode takes a header of at least briefHeader bytes.
 func decode(from *events.Endpoint, header []byte) (k key, imm uint64) {
-	if len(header) >= longHeader {
+	if len(header) < shortHeader {
+		return newKey(0, *from, binary.LittleEndian.Uint64(header)), 0
+	} else if len(header) >= longHeader {
 		imm = binary.LittleEndian.Uint64(header[shortHeader:])
 	}
 	return newKey(binary.LittleEndian.Uint32(header[8:]), *from, binary.LittleEndian.Uint64(header)), imm

@@ -32,6 +32,9 @@ func (c *WorkerContext) at(rank int) events.Endpoint {
 func (c *WorkerContext) tryInject(to events.Endpoint, tag, imm uint64, data []byte) bool {
 	e := c.engine
 	s := e.dialer.Known(to)
+	if s != nil && tag <= am.MaxBrief && uint64(c.id)|imm == 0 {
+		return s.InjectBrief(tag, data)
+	}
 	return s != nil && s.InjectWords(&e.words, e.encode(c.id, tag, imm), data)
 }
 
@@ -40,8 +43,14 @@ func (c *WorkerContext) tryInject(to events.Endpoint, tag, imm uint64, data []by
 func (c *WorkerContext) Send(rank int, tag uint64, data []byte, r *events.Request) (err error) {
 	e := c.engine
 	c.worker.Enter()
-	// This is tryInject, written out to save its call.
-	if s := e.dialer.Known(c.at(rank)); s == nil || r == nil || !events.Instant(r) || !s.InjectWords(&e.words, e.encode(c.id, tag, 0), data) {
+	var sent bool // this is tryInject, written out to save its call
+	if s := e.dialer.Known(c.at(rank)); s == nil || r == nil || !events.Instant(r) {
+	} else if tag <= am.MaxBrief && c.id == 0 {
+		sent = s.InjectBrief(tag, data)
+	} else {
+		sent = s.InjectWords(&e.words, e.encode(c.id, tag, 0), data)
+	}
+	if !sent {
 		err = c.send(&Envelope{To: c.at(rank), Tag: tag}, data, nil, r)
 	}
 	c.worker.Leave()
