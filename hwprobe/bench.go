@@ -74,11 +74,19 @@ func (f *benchFlags) bench(cmd *cobra.Command, job *doorbell.Job) error {
 	if err := connectAll(ctx, job, worker); err != nil {
 		return err
 	}
+	pair, err := job.World().Split(ctx, min(0, 1-job.Rank()), 0) // a negative colour is in no group
+	if err != nil {
+		return err
+	}
 	report := f.newReport(cmd, f.prints(job), route)
 	defer report.progress(0, nil)
 	for i, c := range cases {
 		report.progress(i, cases)
-		mine, err := (&trial{plan: &f.plan, ctx: ctx, job: job, worker: worker, size: c.size}).measure(c)
+		t := &trial{plan: &f.plan, ctx: ctx, job: job, worker: worker, size: c.size, team: pair}
+		if slices.Contains(collectives, c.name) {
+			t.team = job.World()
+		}
+		mine, err := t.measure(c)
 		if err != nil {
 			return fmt.Errorf("%v: %w", c, err)
 		}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/doorbell/doorbell"
+	"github.com/doorbell/doorbell/coll"
 )
 
 const (
@@ -24,6 +25,7 @@ type trial struct {
 	job    *doorbell.Job
 	worker *doorbell.Worker // nil for the Shared API
 	size   int
+	team   *coll.Group // the ranks that work; nil on the others
 
 	// The kind's setup sets these.
 	loop    func(n int) error // n rounds of the work; nil on a rank with no part in it
@@ -52,16 +54,16 @@ func (t *trial) measure(c benchCase) (f figure, err error) {
 	if err := c.setup(t); err != nil {
 		return f, err
 	}
-	if t.Collect {
+	if t.Collect && t.team != nil {
 		defer collect()()
 	}
 	timings, rounds, err := t.batches()
-	if err == nil && t.Percentiles && (c.unit == nanoseconds || c.unit == microseconds) {
+	if err == nil && t.team != nil && t.Percentiles && (c.unit == nanoseconds || c.unit == microseconds) {
 		t.samples, rounds = []time.Duration{}, min(rounds*batches, maxSamples)
 		_, err = t.batch(&rounds)
 	}
 	barrier := func() error { return t.job.Barrier(t.ctx) }
-	for _, step := range slices.Concat(t.checks, []func() error{barrier}, t.cleanUp, []func() error{barrier}) {
+	for _, step := range slices.Concat([]func() error{barrier}, t.checks, []func() error{barrier}, t.cleanUp, []func() error{barrier}) {
 		if err == nil {
 			err = step()
 		}
@@ -83,7 +85,7 @@ func (t *trial) measure(c benchCase) (f figure, err error) {
 // batches returns, on rank 0, the nanoseconds of an operation in each, and the rounds in one. The first batch
 // connects and touches memory. Later ones grow to their length, and then count.
 func (t *trial) batches() (timings []float64, rounds int, err error) {
-	for n, first := 1, true; ; first = false {
+	for n, first := 1, true; t.team != nil; first = false {
 		if rounds = n; len(timings) == batches {
 			n = 0
 		}
@@ -99,11 +101,12 @@ func (t *trial) batches() (timings []float64, rounds int, err error) {
 			n = max(n+1, int(float64(n)*min(16, float64(goal)/float64(max(wall, 1)))))
 		}
 	}
+	return nil, 0, nil
 }
 
 // batch runs as many rounds as rank 0 says in n.
 func (t *trial) batch(n *int) (time.Duration, error) {
-	all, err := t.job.Allgather(t.ctx, binary.LittleEndian.AppendUint64(nil, uint64(*n)))
+	all, err := t.team.Values(t.ctx, "batch", binary.LittleEndian.AppendUint64(nil, uint64(*n)))
 	if err != nil {
 		return 0, err
 	}

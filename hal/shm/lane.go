@@ -18,6 +18,7 @@ type lane struct {
 	byConn []*end
 	ends   []*end // those that are polled
 	unused []*end // those that are not yet
+	polled        // those same ends, by how lately they were used
 	next   int    // where Poll starts, so that a busy peer starves no other
 	armed  bool
 
@@ -40,6 +41,8 @@ type end struct {
 	// used is set once either side has written. Many links carry no request, and
 	// until one does, those rings are not looked at and take no memory.
 	used atomic.Bool
+
+	swept uint64 // the sum of its two positions at the last sweep
 
 	// last is set once nothing more will be written to rx. The lane reports the
 	// break when it has read the rest.
@@ -86,7 +89,7 @@ func (l *lane) adopt() {
 	l.unused = slices.DeleteFunc(l.unused, func(e *end) bool {
 		due := e.used.Load() || e.last.Load()
 		if due {
-			l.ends = append(l.ends, e)
+			l.ends, l.lively = append(l.ends, e), append(l.lively, e)
 		}
 		return due
 	})
@@ -131,11 +134,11 @@ func (l *lane) Poll(out []hal.Completion) int {
 		n = l.cq.Drain(out)
 	}
 	at := l.next
-	for range l.ends {
-		if at >= len(l.ends) {
+	for range l.lively {
+		if at >= len(l.lively) {
 			at = 0
 		}
-		e := l.ends[at]
+		e := l.lively[at]
 		at++
 		if e.rx.due() {
 			e.rx.free()
@@ -149,7 +152,7 @@ func (l *lane) Poll(out []hal.Completion) int {
 		}
 		if !e.rx.ready() {
 			e.rx.streaming = false
-			if n > 0 || !e.tx.packing && e.tx.eager == 0 || !e.tx.anticipate(&e.rx) {
+			if n > 0 || !e.tx.packing && e.tx.eager == 0 || !e.tx.anticipate(&e.rx, eagerLooks+len(l.quiet)/2) {
 				continue
 			}
 		}
@@ -160,6 +163,9 @@ func (l *lane) Poll(out []hal.Completion) int {
 		if err != nil {
 			e.link.fail(err)
 		}
+	}
+	if len(l.ends) > 1 && l.sort(n > 0) && n == 0 {
+		return l.Poll(out)
 	}
 	return n
 }
@@ -188,6 +194,7 @@ func (l *lane) attend() {
 			l.alarm.Store(true) // look again when the rest has been read
 			return false
 		}
+		l.forget(e)
 		l.cq.Push(hal.Completion{Kind: hal.Broken, Conn: e.conn, Err: *e.link.failure.Load()})
 		return true
 	})
@@ -221,6 +228,7 @@ func (l *lane) Disconnect(conn hal.Conn) {
 		l.byConn[conn] = nil
 		l.ends = slices.DeleteFunc(l.ends, func(other *end) bool { return other == e })
 		l.unused = slices.DeleteFunc(l.unused, func(other *end) bool { return other == e })
+		l.forget(e)
 		l.cq.Forget(conn)
 		e.link.release()
 	}

@@ -18,7 +18,7 @@ const coldPolls = 64
 type port struct {
 	messages lane
 	soft     *soft.Port
-	polls    uint
+	polls    int
 }
 
 func (d *device) NewPort(bell hal.Bell) (hal.Port, error) {
@@ -130,7 +130,7 @@ func (p *port) post(batch []hal.Descriptor) bool {
 
 func (p *port) Poll(out []hal.Completion) int {
 	n := p.messages.Poll(out)
-	if p.polls++; p.polls%coldPolls == 0 && !p.responderAsleep() || p.soft.Busy() {
+	if p.polls++; p.polls >= coldPolls*(1+len(p.messages.ends)/8) && !p.responderAsleep() || p.soft.Busy() {
 		n += p.pollSoft(out[n:])
 	}
 	return n
@@ -139,6 +139,7 @@ func (p *port) Poll(out []hal.Completion) int {
 // responderAsleep reports whether the responder's goroutine has armed every link, and no peer has
 // asked for it since. A poll would then only wake it, to spin and arm again.
 func (p *port) responderAsleep() bool {
+	p.polls = 0
 	for _, e := range p.messages.ends {
 		if r := e.requests; r.used.Load() && r.rx.ring.readerAsleep.Load() == 0 || e.link.failure.Load() != nil {
 			return false

@@ -52,12 +52,12 @@ func (w *writer) room() bool {
 // has ceased to be. For a while after a write it watches r for an answer. The
 // answer is likely to call for another write, so its lines are fetched at once,
 // while the layers above do their work.
-func (w *writer) anticipate(r *reader) bool {
+func (w *writer) anticipate(r *reader, looks int) bool {
 	if w.packing {
 		w.packing, w.eager = false, eagerPolls
 	}
 	w.eager--
-	for range eagerLooks {
+	for range looks {
 		if order.Pause(); r.ready() {
 			order.PrefetchWrite(w.ring.word(w.cells))
 			if w.likely > 0 {
