@@ -39,6 +39,10 @@ var ucxSharedMemory = []string{"UCX_TLS=sm,self", "UCX_WARN_UNUSED_ENV_VARS=n"}
 // plain reports whether the work is what ucx_perftest can do too.
 func (o options) plain() bool { return o.offset == 0 && o.ranks == 2 && !o.p99 }
 
+func (o options) oversubscribed(name string) bool {
+	return isCollective(name) && o.ranks > runtime.NumCPU()
+}
+
 // ours returns the command that times some cases through doorbell.
 func (f *field) ours(s suite, o options, backend string, cases ...string) []string {
 	return []string{
@@ -62,7 +66,7 @@ func theirs(s suite, o options, cases ...string) []string {
 // openMPIRun has ranks yield while they wait where that is faster: if more work than there are cores.
 func (f *field) openMPIRun(name string, o options) []string {
 	yield := "0"
-	if isCollective(name) && o.ranks > runtime.NumCPU() {
+	if o.oversubscribed(name) {
 		yield = "1"
 	}
 	return []string{f.mpirun, "--allow-run-as-root", "--bind-to", "none", "--oversubscribe", "--mca", "mpi_yield_when_idle", yield, "-n", strconv.Itoa(o.ranks)}
@@ -86,6 +90,9 @@ func (f *field) contestants(s suite, name string, o options) []contestant {
 		program("Open MPI with UCX", ucxSharedMemory, slices.Concat(mpirun, []string{"--mca", "pml", "ucx", "--mca", "btl", "^tcp,openib,uct,ofi",
 			"--mca", "pml_ucx_tls", "any", "--mca", "pml_ucx_devices", "any", f.openMPI}, args)...),
 		program("MPICH", ucxSharedMemory, slices.Concat([]string{f.mpiexec, "-launcher", "fork", "-hosts", "127.0.0.1", "-n", ranks, f.mpich}, args)...))
+	if o.oversubscribed(name) {
+		all = all[:len(all)-1] // MPICH never yields, so each of its steps takes a time slice
+	}
 
 	// ucx_perftest moves one buffer over and over, so it is a peer only where the case does too.
 	kind, size, _ := strings.Cut(name, "/")
