@@ -22,7 +22,7 @@ const (
 	// A yield that took longer than switched has let another thread run. One that took longer than
 	// hogged has met a thread that does not yield in turn, which only a sleeper can get ahead of.
 	switched = 2 * time.Microsecond
-	hogged   = 500 * time.Microsecond
+	hogged   = 1200 * time.Microsecond // less than a time slice
 
 	// memory is how many quick yields in a row show that the core is no longer shared.
 	memory = 8
