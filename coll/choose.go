@@ -111,9 +111,9 @@ func (p *plan) cut(t *team, buf []byte) cut {
 	return cut{len(buf) / size, size, t.size}
 }
 
-// ring reports whether a reduction should go round the ring.
+// ring reports whether a reduction should go round the ring. Each rank more makes doubling move more, so the share that pays falls.
 func (p *plan) ring(t *team, src []byte) bool {
-	return len(src) >= largeBlock*t.size && t.size > 1 && p.group.active.op.f == nil
+	return len(src) >= largeBlock*min(t.size, max(4, t.size/2)) && t.size > 1 && p.group.active.op.f == nil
 }
 
 // layered reports whether to work within each host first or last, so that only one rank of
