@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -296,5 +297,24 @@ func TestGoroutinesKeepTheirOrder(t *testing.T) {
 		group.Wait()
 		OK(errors.Join(errs...))
 		r.Sync()
+	})
+}
+
+// A small id travels in another way than the rest. The second of each pair of messages finds its handler.
+func TestIDsAroundTheBriefOnes(t *testing.T) {
+	Run(t, 2, func(r *Rank) {
+		messages, heard := r.Messages(), make(chan string, 2)
+		for _, id := range []am.ID{7, 0, am.MaxBrief, am.MaxBrief + 1} {
+			for _, data := range []string{"first", "second"} {
+				OK(messages.Inject(r.Ctx, r.At(1-r.Rank()), id, nil, []byte(data)))
+				messages.Handle(id, func(m *am.Message) error {
+					heard <- fmt.Sprintf("%d %s%s", id, m.Header, m.Data)
+					return nil
+				})
+				got := <-heard
+				Expect(got == fmt.Sprint(id, " ", data), "handler %d heard %q", id, got)
+				r.Sync()
+			}
+		}
 	})
 }

@@ -391,3 +391,27 @@ func TestGoroutinesKeepTheirOrder(t *testing.T) {
 		r.Sync()
 	})
 }
+
+// A small tag in context 0 travels in another way than the rest.
+func TestTagsAroundTheBriefOnes(t *testing.T) {
+	Run(t, 2, func(r *Rank) {
+		peer := 1 - r.Rank()
+		for i := range 2 * 2 * 4 * 4 {
+			early, tags, number, size := i%2 == 0, r.Tags(uint32(i/2%2)), []uint64{0, am.MaxBrief, am.MaxBrief + 1, 1 << 32}[i/4%4], []int{0, 8, 56, 900}[i/16]
+			var status tag.Status
+			buf, match := make([]byte, size), tag.Match{From: r.At(peer), Ignore: 1<<64 - 1}
+			start := func() *events.SharedRequest { return tags.StartRecvMatch(match, doorbell.Bytes(buf), &status) }
+			var received *events.SharedRequest
+			if early {
+				received = start()
+				r.Sync()
+			}
+			if OK(tags.Send(r.Ctx, peer, number, Pattern(size, i))); !early {
+				Must(tags.Probe(r.Ctx, match))
+				received = start()
+			}
+			OK(received.Wait(r.Ctx))
+			Expect(status == tag.Status{From: r.At(peer), Tag: number, Size: size} && bytes.Equal(buf, Pattern(size, i)), "message %d came as %+v", i, status)
+		}
+	})
+}

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"log"
 	"runtime"
+	"runtime/debug"
 	"time"
 
 	"github.com/doorbell/doorbell"
@@ -59,19 +60,21 @@ func check(err error) {
 }
 
 func main() {
-	share := flag.Float64("share", 1, "multiply the usual numbers by this")
+	share := flag.Float64("share", 1, "of the usual numbers, up to 1")
 	flag.Parse()
 	ctx := context.Background()
 	job := must(doorbell.Join(ctx))
 	defer job.Close()
-	if job.Size() != 2 {
-		log.Fatal("it takes two ranks")
+	if job.Size() != 2 || *share > 1 {
+		log.Fatal("it takes two ranks, and a share of at most 1")
 	}
 	for _, load := range loads {
 		line := fmt.Sprintf("%-38s", load.name)
 		for i, times := range []float64{0.1, 1, 10} { // the first only connects
 			t := &trial{Job: job, ctx: ctx, n: max(1, int(float64(load.usual)**share*times)), peer: 1 - job.Rank()}
 			before := t.peak()
+			debug.FreeOSMemory() // or else a small load would find its pages touched
+			check(job.Barrier(ctx))
 			start := time.Now()
 			t.heap, t.paused = 0, 0
 			load.run(t)
