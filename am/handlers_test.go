@@ -306,7 +306,7 @@ func TestIDsAroundTheBriefOnes(t *testing.T) {
 		messages, heard := r.Messages(), make(chan string, 2)
 		for _, id := range []am.ID{7, 0, am.MaxBrief, am.MaxBrief + 1} {
 			for _, data := range []string{"first", "second"} {
-				OK(messages.Inject(r.Ctx, r.At(1-r.Rank()), id, nil, []byte(data)))
+				OK(messages.Inject(r.Ctx, events.Endpoint{Rank: 1 - r.Rank()}, id, nil, []byte(data)))
 				messages.Handle(id, func(m *am.Message) error {
 					heard <- fmt.Sprintf("%d %s%s", id, m.Header, m.Data)
 					return nil

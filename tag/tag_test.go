@@ -399,7 +399,7 @@ func TestTagsAroundTheBriefOnes(t *testing.T) {
 		for i := range 2 * 2 * 4 * 4 {
 			early, tags, number, size := i%2 == 0, r.Tags(uint32(i/2%2)), []uint64{0, am.MaxBrief, am.MaxBrief + 1, 1 << 32}[i/4%4], []int{0, 8, 56, 900}[i/16]
 			var status tag.Status
-			buf, match := make([]byte, size), tag.Match{From: r.At(peer), Ignore: 1<<64 - 1}
+			buf, match := make([]byte, size), tag.Match{From: doorbell.Endpoint{Rank: peer}, Ignore: 1<<64 - 1}
 			start := func() *events.SharedRequest { return tags.StartRecvMatch(match, doorbell.Bytes(buf), &status) }
 			var received *events.SharedRequest
 			if early {
@@ -411,7 +411,7 @@ func TestTagsAroundTheBriefOnes(t *testing.T) {
 				received = start()
 			}
 			OK(received.Wait(r.Ctx))
-			Expect(status == tag.Status{From: r.At(peer), Tag: number, Size: size} && bytes.Equal(buf, Pattern(size, i)), "message %d came as %+v", i, status)
+			Expect(status == tag.Status{From: doorbell.Endpoint{Rank: peer}, Tag: number, Size: size} && bytes.Equal(buf, Pattern(size, i)), "message %d came as %+v", i, status)
 		}
 	})
 }
