@@ -107,8 +107,8 @@ func holds(r *hal.Region, b []byte) bool {
 func (p *chaosPort) Poll(out []hal.Completion) (n int) {
 	p.polls++
 	p.release()
-	if len(p.results) < len(p.batch) {
-		p.collect()
+	// One poll could yield only completions that are then held back, and so hide a message behind them.
+	for len(p.results) < len(p.batch) && p.collect() > 0 {
 	}
 	// Messages, events and breaks keep their place, since only their sender may reorder them.
 	p.results = slices.DeleteFunc(p.results, func(h held[hal.Completion]) bool {
