@@ -111,6 +111,9 @@ func TestRowsAgreeWithALoop(t *testing.T) {
 			for _, c := range []Combiner{{}, {Op: Sum}} {
 				r := Rows{block, count, block + 3, block + count%3*5}
 				got, src := random(count*r.DstStride, 1), random(count*r.SrcStride, 2)
+				if pages := make([]byte, 1<<16); count == 129 && len(src) < len(pages) { // so that it ends where a page does
+					src = append(pages[:len(pages)-len(src)], src...)[len(pages)-len(src):]
+				}
 				want := bytes.Clone(got)
 				for i := range count * block {
 					to := &want[i/block*r.DstStride+i%block]

@@ -17,10 +17,17 @@ func CopyRows(dst, src []byte, r Rows) {
 	}
 	r.check(dst, src)
 	d, s := unsafe.Pointer(&dst[0]), unsafe.Pointer(&src[0])
+	if r.Count >= denseCount && max(r.DstStride, r.SrcStride) <= vector/2 {
+		done := copyDense(d, s, r)
+		if r.Count -= done; r.Count == 0 {
+			return
+		}
+		dst, src = dst[done*r.DstStride:], src[done*r.SrcStride:]
+		d, s = unsafe.Pointer(&dst[0]), unsafe.Pointer(&src[0])
+	}
 	switch n := r.Block; {
 	case r.Count == 1:
 		Copy(dst, src[:n])
-	case r.Count >= denseCount && max(r.DstStride, r.SrcStride) <= vector/2 && copyDense(d, s, r):
 	case n == 8:
 		copyExact[[8]byte](d, s, r)
 	case n == 4:

@@ -9,10 +9,17 @@ import (
 var hasShuffle = cpu.X86.HasAVX512VBMI && cpu.X86.HasAVX512VBMI2
 
 // copyDense copies blocks of which a vector holds several, with one masked store for them all.
-// It reports false if this CPU cannot, or if they overlap.
-func copyDense(d, s unsafe.Pointer, r Rows) bool {
+// It returns how many it did: none if this CPU cannot, or if they overlap.
+func copyDense(d, s unsafe.Pointer, r Rows) int {
 	if !hasAVX512 || !hasShuffle || min(r.DstStride, r.SrcStride) < r.Block {
-		return false
+		return 0
+	}
+	// A vector that reaches into a page that is not there takes over 100 ns, even with those bytes masked.
+	atPageEnd := func(p unsafe.Pointer, stride int) bool {
+		return (uintptr(p)+uintptr((r.Count-1)*stride))%4096 > 4096-vector
+	}
+	if atPageEnd(d, r.DstStride) || atPageEnd(s, r.SrcStride) {
+		r.Count -= min(r.Count, vector/min(r.DstStride, r.SrcStride))
 	}
 	each := vector / max(r.DstStride, r.SrcStride)
 	masks := func(blocks int) (dst, src uint64) {
@@ -28,7 +35,7 @@ func copyDense(d, s unsafe.Pointer, r Rows) bool {
 		shuffleAVX512(unsafe.Add(d, done*r.DstStride), unsafe.Add(s, done*r.SrcStride), to, from, steps, each*r.DstStride, each*r.SrcStride)
 		done += steps * each
 	}
-	return true
+	return r.Count
 }
 
 //go:noescape

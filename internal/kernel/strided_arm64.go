@@ -2,8 +2,8 @@ package kernel
 
 import "unsafe"
 
-// copyDense reports false: NEON has no masked store.
-func copyDense(_, _ unsafe.Pointer, _ Rows) bool { return false }
+// copyDense does none: NEON has no masked store.
+func copyDense(_, _ unsafe.Pointer, _ Rows) int { return 0 }
 
 // copyWide copies blocks of over 32 bytes.
 func copyWide(d, s unsafe.Pointer, r Rows) bool {
