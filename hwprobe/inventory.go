@@ -197,12 +197,19 @@ func (inv *inventory) pick(names []string) ([]*device, error) {
 	return picked, nil
 }
 
+// surveyFor is survey and then pick.
+func surveyFor(tree string, names []string) (*inventory, []*device, error) {
+	inv, err := survey(tree)
+	if err != nil {
+		return nil, nil, err
+	}
+	devices, err := inv.pick(names)
+	return inv, devices, err
+}
+
 // mustExist lists this host's devices if it has none of that name.
 func mustExist(name string) error {
-	inv, err := survey("")
-	if err == nil {
-		_, err = inv.pick([]string{name})
-	}
+	_, _, err := surveyFor("", []string{name})
 	return err
 }
 

@@ -66,11 +66,7 @@ func showCommand() *cobra.Command {
 		Example:           "  hwprobe show mlx5_0\n  hwprobe show eth0 --json",
 		ValidArgsFunction: completer(f.deviceNames),
 		RunE: func(cmd *cobra.Command, names []string) error {
-			inv, err := survey(f.tree)
-			if err != nil {
-				return err
-			}
-			devices, err := inv.pick(names)
+			inv, devices, err := surveyFor(f.tree, names)
 			if err != nil {
 				return err
 			} else if f.json {

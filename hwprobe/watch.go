@@ -40,11 +40,7 @@ func watchCommand() *cobra.Command {
 		Example:           "  hwprobe watch\n  hwprobe watch mlx5_0 --interval 5s --count 3 --json\n  hwprobe watch --prometheus",
 		ValidArgsFunction: completer(f.deviceNames),
 		RunE: func(cmd *cobra.Command, names []string) error {
-			inv, err := survey(f.tree)
-			if err != nil {
-				return err
-			}
-			devices, err := inv.pick(names)
+			inv, devices, err := surveyFor(f.tree, names)
 			if err != nil {
 				return err
 			}
