@@ -32,6 +32,7 @@ type lane struct {
 type end struct {
 	tx      writer
 	rx      reader
+	shuttle shuttle
 	link    *link
 	conn    hal.Conn
 	refused bool // a write found no room
@@ -42,7 +43,7 @@ type end struct {
 	// until one does, those rings are not looked at and take no memory.
 	used atomic.Bool
 
-	swept uint64 // the sum of its two positions at the last sweep
+	swept uint64 // the sum of its positions at the last sweep
 
 	// last is set once nothing more will be written to rx. The lane reports the
 	// break when it has read the rest.
@@ -53,7 +54,30 @@ func (l *lane) newEnd(conn hal.Conn, link *link) *end {
 	e := &end{link: link, conn: conn}
 	e.tx.ring = ringAt(link.mem, 2*l.index+link.side)
 	e.rx.ring = ringAt(link.mem, 2*l.index+1-link.side)
+	e.shuttle = shuttle{line: &ringAt(link.mem, 2*l.index).shuttle, next: 1 << tripBit, here: link.side == 0}
 	return e
+}
+
+// ready reports whether a message is waiting.
+func (e *end) ready() bool { return e.shuttle.ready(e.rx.cells) || e.rx.ready() }
+
+// anticipate is called while no message is waiting, and reports whether one has come. For a while
+// after a write it watches for an answer. The answer is likely to call for another write, so
+// its lines are fetched at once, while the layers above do their work.
+func (e *end) anticipate(looks int) bool {
+	if e.tx.packing {
+		e.tx.packing, e.tx.eager = false, eagerPolls
+	}
+	e.tx.eager--
+	for range looks {
+		if order.Pause(); e.shuttle.ready(e.rx.cells) {
+			return true
+		} else if e.rx.ready() {
+			e.tx.expect()
+			return true
+		}
+	}
+	return false
 }
 
 // add hands e to the owner, from any goroutine.
@@ -107,7 +131,9 @@ func (l *lane) find(conn hal.Conn) *end {
 
 // write publishes one record, or reports false if there is no room.
 func (l *lane) write(e *end, word uint64, header, data []byte) bool {
-	if !e.tx.write(word, header, data) {
+	if e.shuttle.takes(&e.tx, len(header)+len(data)) {
+		e.shuttle.write(&e.tx, word, header, data)
+	} else if !e.tx.write(word, header, data) {
 		e.refused = true
 		return false
 	}
@@ -150,17 +176,29 @@ func (l *lane) Poll(out []hal.Completion) int {
 		if e.rx.chasing && n == 0 {
 			e.rx.rest()
 		}
-		if !e.rx.ready() {
+		if e.shuttle.left {
+			if e.shuttle.left = false; n == 0 && !e.tx.packing {
+				e.shuttle.rest.Take()
+			}
+		}
+		if !e.ready() {
 			e.rx.streaming = false
-			if n > 0 || !e.tx.packing && e.tx.eager == 0 || !e.tx.anticipate(&e.rx, eagerLooks+len(l.quiet)/2) {
+			if n > 0 || !e.tx.packing && e.tx.eager == 0 || !e.anticipate(eagerLooks+len(l.quiet)/2) {
 				continue
 			}
 		}
-		got, err := e.rx.read(out[n:], e.conn)
+		var got int
+		var err error
+		if !e.shuttle.ready(e.rx.cells) {
+			got, err = e.rx.read(out[n:], e.conn)
+		} else if err = e.shuttle.read(&out[n], e.conn); err == nil {
+			got, e.tx.packing = 1, false
+		}
 		if n += got; n == len(out) {
 			l.next = at
 		}
 		if err != nil {
+			e.rx.stuck = true
 			e.link.fail(err)
 		}
 	}
@@ -190,7 +228,7 @@ func (l *lane) attend() {
 		if !e.last.Load() {
 			return false
 		}
-		if e.rx.ready() && !e.rx.stuck {
+		if e.ready() && !e.rx.stuck {
 			l.alarm.Store(true) // look again when the rest has been read
 			return false
 		}
@@ -217,7 +255,7 @@ func (l *lane) Arm() bool {
 		if e.refused && e.tx.refresh() {
 			e.refused, idle = false, false
 		}
-		idle = idle && !e.rx.due() && (e.rx.stuck || !e.rx.ready())
+		idle = idle && !e.rx.due() && (e.rx.stuck || !e.ready())
 	}
 	return idle
 }

@@ -13,7 +13,7 @@ const (
 	quietShare = 16
 )
 
-// polled keeps idle peers from slowing the others. An end that is quiet costs a poll one load.
+// polled keeps idle peers from slowing the others. An end that is quiet costs a poll two loads.
 type polled struct {
 	lively []*end
 	quiet  []quietEnd
@@ -24,10 +24,14 @@ type polled struct {
 type quietEnd struct {
 	word *uint64 // of its next record
 	lap  uint64
+	trip *uint64 // the shuttle's word
+	was  uint64
 	end  *end
 }
 
-func (q *quietEnd) ready() bool { return atomic.LoadUint64(q.word)&wordLap == q.lap }
+func (q *quietEnd) ready() bool {
+	return atomic.LoadUint64(q.word)&wordLap == q.lap || atomic.LoadUint64(q.trip) != q.was
+}
 
 // sort follows a poll of the lively ends, and reports whether it has added to them. Unless that poll has
 // found something, it looks at all the quiet ones, so that an empty Poll means that nothing has come.
@@ -57,11 +61,11 @@ func (p *polled) sort(found bool) (roused bool) {
 
 func (p *polled) sweep() {
 	p.lively = slices.DeleteFunc(p.lively, func(e *end) bool {
-		was := e.swept
-		if e.swept = e.rx.cells + e.tx.cells; e.swept != was || e.rx.due() || e.rx.ready() {
+		swept, trip := e.swept, atomic.LoadUint64(&e.shuttle.line.word)
+		if e.swept = e.rx.cells + e.tx.cells + e.shuttle.next; e.swept != swept || e.rx.due() || e.ready() {
 			return false
 		}
-		p.quiet = append(p.quiet, quietEnd{e.rx.ring.word(e.rx.cells), lap(e.rx.cells), e})
+		p.quiet = append(p.quiet, quietEnd{e.rx.ring.word(e.rx.cells), lap(e.rx.cells), &e.shuttle.line.word, trip, e})
 		return true
 	})
 }

@@ -9,18 +9,16 @@ import (
 
 func TestQuietLinksAreStillHeard(t *testing.T) {
 	const links = 40
-	l, out, rng := &lane{bell: hal.NewBell()}, make([]hal.Completion, 4), rand.New(rand.NewPCG(1, 2))
-	var far [links]writer
+	l, out, rng := newLane(), make([]hal.Completion, 4), rand.New(rand.NewPCG(1, 2))
+	var far [links]*lane
 	for conn := range far {
-		mem, err := mmap(-1, nil, linkSize, readWrite, anonymous)
-		if err != nil {
-			t.Fatal(err)
-		}
-		defer unmap(mem)
-		e := l.newEnd(hal.Conn(conn), &link{mem: mem})
-		e.used.Store(true)
-		far[conn].ring = e.rx.ring
-		l.add(e)
+		far[conn] = newLane()
+		join(t, hal.Conn(conn), l, far[conn])
+	}
+	send := func(conn int) { far[conn].write(far[conn].find(0), 0, nil, nil) }
+	for conn := 0; conn < links; conn += 2 { // these peers have the shuttle, which brings their first message
+		l.write(l.find(hal.Conn(conn)), 0, nil, nil)
+		far[conn].Poll(out)
 	}
 	for round := range 50 {
 		for range 2 * sweepPolls {
@@ -34,15 +32,15 @@ func TestQuietLinksAreStillHeard(t *testing.T) {
 		// In odd rounds, another link has a message for every poll.
 		busy, rare := 0, 1+rng.IntN(links-1)
 		if round%2 == 1 {
-			far[busy].write(0, nil, nil)
+			send(busy)
 			l.Poll(out)
 		}
-		far[rare].write(0, nil, nil)
+		send(rare)
 		for polls, heard := 0, false; !heard; polls++ {
 			if polls > round%2*quietShare {
 				t.Fatalf("round %d: link %d is not heard in %d polls", round, rare, polls)
 			} else if round%2 == 1 {
-				far[busy].write(0, nil, nil)
+				send(busy)
 			}
 			for _, c := range out[:l.Poll(out)] {
 				heard = heard || c.Conn == hal.Conn(rare)

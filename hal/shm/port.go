@@ -51,6 +51,8 @@ func (p *port) Post(batch []hal.Descriptor) int {
 		return p.postAll(batch)
 	}
 	switch word, n := uint64(d.Imm)<<32, len(d.Data); {
+	case e.shuttle.takes(&e.tx, len(d.Header)+n) && d.Op == hal.OpSend && d.Flags == 0:
+		e.shuttle.write(&e.tx, word, d.Header, d.Data)
 	case d.Op == hal.OpSend && d.Flags == 0 && len(d.Header) == 0 && n == 8:
 		e.tx.setWords(d.Data[:8])
 		e.tx.publish(word|8<<lengthBit, 1)
@@ -58,7 +60,11 @@ func (p *port) Post(batch []hal.Descriptor) int {
 		e.tx.setWords(d.Data)
 		e.tx.publish(word|uint64(n)<<lengthBit, cellsFor(n))
 	case d.Op == hal.OpPut && d.Flags == hal.RaiseEvent && d.Remote == nil && n == 0:
-		e.tx.publish(word|wordEvent, 1)
+		if e.shuttle.takes(&e.tx, 0) {
+			e.shuttle.write(&e.tx, word|wordEvent, nil, nil)
+		} else {
+			e.tx.publish(word|wordEvent, 1)
+		}
 	case d.Op != hal.OpSend || d.Flags != 0 || len(d.Header) > hal.MaxHeader || len(d.Header)+n > inline || !e.tx.write(word, d.Header, d.Data):
 		return p.postAll(batch)
 	}

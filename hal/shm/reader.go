@@ -35,7 +35,8 @@ func (r *reader) ready() bool {
 	return atomic.LoadUint64(r.ring.word(r.cells))&wordLap == lap(r.cells)
 }
 
-// read lends waiting messages to out, as coming from conn, and returns how many.
+// read lends waiting messages to out, as coming from conn, and returns how many. The caller has seen
+// the first, and then that the shuttle has none before it.
 func (r *reader) read(out []hal.Completion, conn hal.Conn) (n int, err error) {
 	// A lone message is passed on without a look at the next line. The writer has
 	// often taken that already, and the answer would wait for it.
@@ -45,7 +46,7 @@ func (r *reader) read(out []hal.Completion, conn hal.Conn) (n int, err error) {
 	ring, at := r.ring, r.cells
 	for n < len(out) {
 		word := atomic.LoadUint64(ring.word(at))
-		if word&wordLap != lap(at) {
+		if word&(wordLap|wordBehind) != lap(at) && (at != r.cells || word&wordLap != lap(at)) {
 			break
 		}
 		c, size, next := &out[n], int(word>>lengthBit&lengthMask), at+1
@@ -69,7 +70,7 @@ func (r *reader) read(out []hal.Completion, conn hal.Conn) (n int, err error) {
 				out = out[:n+1] // so that the writer refills this part while the next is read
 			}
 		default:
-			r.cells, r.stuck = at, true
+			r.cells = at
 			return n, fmt.Errorf("%w: its ring holds the record %#x", hal.ErrProtocol, word)
 		}
 		if n++; word&wordLast != 0 {

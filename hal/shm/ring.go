@@ -31,13 +31,18 @@ const (
 	wordLast   = 1 << 1 // the next record starts a line
 	wordEvent  = 1 << 2 // a rise of the event that the immediate names, not a message
 	wordSkip   = 1 << 3 // no record: the next did not fit in this line
-	lengthBit  = 4
-	lengthMask = 1<<28 - 1
+	wordBehind = 1 << 4 // a message in the shuttle may come first
+	lengthBit  = 5
+	lengthMask = 1<<(32-lengthBit) - 1
 )
 
 // ring is the shared memory. Control words are two lines apart, since CPUs
 // fetch lines in pairs.
 type ring struct {
+	// A lane uses that of its first ring.
+	shuttle shuttleLine
+	_       [line]byte
+
 	// The reader says here how far it has finished, a quarter ring at a time.
 	freedCells, freedBulk uint64
 	_                     [2*line - 16]byte
@@ -48,7 +53,7 @@ type ring struct {
 
 	// The first cells share that page, so a link that is little used takes one page for each ring.
 	cells [ringCells * cellSize]byte
-	_     [4096 - 4*line]byte
+	_     [4096 - 6*line]byte
 	bulk  [bulkSize]byte
 }
 

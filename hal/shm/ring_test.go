@@ -91,8 +91,8 @@ func TestRingHoldsLentMessagesUntilFreed(t *testing.T) {
 
 func FuzzRingReader(f *testing.F) {
 	f.Add([]byte{0xff, 0xff, 0xff, 0xff}, uint64(0))
-	f.Add([]byte{0x81, 0, 0, 0, 0, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 0x81, 3}, ^uint64(0))
-	f.Add([]byte{0x01, 0, 8, 0, 0, 0, 0, 0}, uint64(1)<<63)
+	f.Add([]byte{0x01, 1, 0, 0, 0, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 0x11, 7}, ^uint64(0))
+	f.Add([]byte{0x01, 0, 16, 0, 0, 0, 0, 0}, uint64(1)<<63)
 	f.Add([]byte{wordSkip | wordLap}, uint64(5))
 	shared := new(ring)
 	f.Fuzz(func(t *testing.T, junk []byte, freed uint64) {

@@ -31,6 +31,7 @@ type writer struct {
 	// packing is set from a write until the owner next finds nothing to read. The
 	// first record after that keeps its line to itself, which is best for latency.
 	packing bool
+	behind  uint64 // wordBehind, from a write to the shuttle until the next record
 	eager   int
 	likely  int // the bulk bytes that the next write may take, going by the last
 }
@@ -48,26 +49,13 @@ func (w *writer) room() bool {
 	return w.cells < w.cellLimit || w.refresh() && w.cells < w.cellLimit
 }
 
-// anticipate is called while the other ring, r, is empty, and reports whether it
-// has ceased to be. For a while after a write it watches r for an answer. The
-// answer is likely to call for another write, so its lines are fetched at once,
-// while the layers above do their work.
-func (w *writer) anticipate(r *reader, looks int) bool {
-	if w.packing {
-		w.packing, w.eager = false, eagerPolls
+// expect starts to fetch the lines of the next write.
+func (w *writer) expect() {
+	order.PrefetchWrite(w.ring.word(w.cells))
+	if w.likely > 0 {
+		w.fetch(w.bulk)
+		w.likely = 0
 	}
-	w.eager--
-	for range looks {
-		if order.Pause(); r.ready() {
-			order.PrefetchWrite(w.ring.word(w.cells))
-			if w.likely > 0 {
-				w.fetch(w.bulk)
-				w.likely = 0
-			}
-			return true
-		}
-	}
-	return false
 }
 
 // fetch starts to take from the reader the lines of a likely payload at that cursor.
@@ -112,7 +100,7 @@ func (w *writer) write(word uint64, header, data []byte) bool {
 		}
 	} else {
 		if cells = cellsFor(n); w.cells+cells > nextLine(w.cells) {
-			order.StoreRelease(w.ring.word(w.cells), wordSkip|wordLast|lap(w.cells))
+			order.StoreRelease(w.ring.word(w.cells), wordSkip|wordLast|w.behind|lap(w.cells))
 			w.cells = nextLine(w.cells)
 		}
 		payload = w.ring.payload(w.cells)
@@ -135,7 +123,8 @@ func (w *writer) publish(word, cells uint64) {
 	switch {
 	case !w.packing:
 		w.packing, w.cells = true, nextLine(at)
-		order.StoreRelease(r.word(at), word|wordLast)
+		order.StoreRelease(r.word(at), word|wordLast|w.behind)
+		w.behind = 0
 	case next%lineCells != 0:
 		// A line always starts with a word, but further in an old payload could pass for one.
 		order.StoreRelease(r.word(next), ^word&wordLap)
