@@ -1,75 +1,74 @@
 package coll
 
 import (
-	"fmt"
 	"slices"
-	"sync/atomic"
-	"unsafe"
 
-	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/internal/kernel"
 	"github.com/doorbell/doorbell/internal/order"
+	"github.com/doorbell/doorbell/internal/spin"
 )
 
 // A small group on one host runs its barriers, and small allreduces and broadcasts, on a board, with no messages.
-// Each rank has a sheet of shared memory, with some slots for every member. It writes its value
-// to its next slot on each sheet, and waits until its own sheet has everybody's.
 const (
-	maxBoard = 16 // ranks
+	// The start of a call looks for the others so often: about as long as a line takes to go and come back.
+	lingerLooks = 12
 
-	// A rank can be one call ahead of another. The other slots keep its next lines out of the way.
-	slotsEach = 4
+	// One poll in so many is thorough.
+	thoroughPolls = 64
 )
-
-type sheet struct {
-	asleep atomic.Uint32 // the owner sets it, and whoever clears it sends a probe to wake the owner
-	_      [252]byte
-	slots  [maxBoard][slotsEach]slot
-}
-
-type slot struct {
-	turn  uint64 // stored last
-	what  uint64 // the call's signature, packed
-	value [1072]byte
-}
 
 type board struct {
 	group    *WorkerGroup
-	sheets   []*sheet // by rank in the group
-	mine     *sheet
 	fence    bool // some member is out of reach of order.FenceOthers
-	turn     uint64
-	posted   bool // this turn's value is out, and its call has not ended
-	seen     int  // how many members' values are known to be there
+	posted   bool // this turn's entry is out, and its call has not ended
 	armed    bool
 	watching bool
-	sums     [maxBoard][len(slot{}.value)]byte
+	polls    uint
+	rest     spin.Rest
 	*memory
+	seat
 }
 
 func (c *Call) suitsBoard() bool {
-	return (c.kind <= KindBroadcast || c.kind == KindAllreduce) && len(c.src) <= len(slot{}.value) && c.op.f == nil && c.invite == nil
+	return (c.kind <= KindBroadcast || c.kind == KindAllreduce) && len(c.src) <= maxValue && c.op.f == nil && c.invite == nil
 }
 
-// packed has the root, which is below maxBoard, where a message has its role.
-func (s signature) packed() uint64 { return uint64(s.root)<<roleShift | s.what }
-
 func (b *board) post(c *Call) {
-	b.turn++
-	b.posted, b.seen = true, 0
-	me, what, at, value := b.group.me, c.signature().packed(), b.turn%slotsEach, c.src
-	if c.kind == KindBroadcast && c.root != me {
-		value = nil
+	b.posted, b.polls, b.group.header.signature = true, 0, c.signature()
+	b.write(c, b.group.header.signature)
+}
+
+// hasten posts a call, and lingers a moment for the other members. It reports whether the call has
+// ended in that time with nothing amiss, which spares it the bookkeeping of one that waits.
+func (b *board) hasten(c *Call, r *events.Request) bool {
+	g := b.group
+	if b.post(c); !b.linger() || b.dissenter() >= 0 || len(g.unchecked)+len(g.cuts) > 0 || g.doom != nil {
+		return false
 	}
-	for _, sheet := range b.sheets {
-		s := &sheet.slots[me][at]
-		if s.what = what; len(value) == 8 {
-			kernel.Word(s.value[:], value)
-		} else if len(value) > 0 {
-			kernel.Copy(s.value[:], value)
+	instant := events.Instant(r)
+	if !instant && events.Begin(g.engine.worker, r, nil) != nil {
+		return false
+	}
+	b.conclude(c)
+	if g.header.number++; !instant {
+		events.Finish(r, nil)
+	}
+	return true
+}
+
+func (b *board) linger() (full bool) {
+	if full = b.small() && b.full(false); full || spin.Brief() < lingerLooks {
+		return full
+	}
+	b.rest.Take()
+	for range lingerLooks {
+		if b.full(false) {
+			return true
 		}
-		order.StoreRelease(&s.turn, b.turn)
+		order.Pause()
 	}
+	return false
 }
 
 // begin starts the active call, whose value may be out already.
@@ -83,7 +82,7 @@ func (b *board) begin() {
 	if !b.watching || len(g.cuts) > 0 {
 		b.watch()
 	}
-	if g.err == nil && b.full() { // the others need not wait for this rank's next Advance
+	if g.err == nil && b.full(false) { // the others need not wait for this rank's next Advance
 		b.wake()
 	}
 }
@@ -107,54 +106,48 @@ func (b *board) wake() {
 	if b.fence {
 		order.Fence()
 	}
-	for i, sheet := range b.sheets {
-		if sheet.asleep.Load() != 0 && sheet.asleep.Swap(0) != 0 {
-			b.group.probe(b.group.at(i))
+	for i := range b.members {
+		if asleep := &b.sheet.asleep[i]; asleep.Load() != 0 && asleep.Swap(0) != 0 {
+			b.group.probe(b.group.at(i), "")
 		}
 	}
 }
 
-// awaits reports whether the call under way lacks the value of that rank of the job.
+// awaits reports whether the call under way lacks the entry of that rank of the job.
 func (b *board) awaits(rank int) bool {
-	for i := b.seen; b.posted && i < len(b.sheets); i++ {
+	for i := b.seen; b.posted && i < b.members; i++ {
 		if b.group.at(i) == rank {
-			return atomic.LoadUint64(&b.slot(i).turn) != b.turn
+			_, inEntry := b.head(i, true)
+			_, inSlot := b.head(i, false)
+			return !inEntry && !inSlot
 		}
 	}
 	return false
 }
 
-func (b *board) slot(member int) *slot { return &b.mine.slots[member][b.turn%slotsEach] }
-
-// full reports whether every value is there.
-func (b *board) full() bool {
-	for b.seen < len(b.sheets) && atomic.LoadUint64(&b.slot(b.seen).turn) == b.turn {
-		b.seen++
+// conclude gives a call its result, once the board is full and all agree.
+func (b *board) conclude(c *Call) {
+	b.posted = false
+	b.wake()
+	b.expect()
+	if c.kind == KindAllreduce {
+		b.reduce(&kernel.Combiner{Op: c.op.code, Type: c.element}, c.dst)
+	} else if c.kind == KindBroadcast && c.root != b.me {
+		copy(c.dst, b.value(c.root))
 	}
-	return b.seen == len(b.sheets)
 }
 
-// finish ends the call once the board is full.
+// finish ends the active call, once the board is full.
 func (b *board) finish() {
 	g := b.group
 	b.leave()
-	b.wake()
-	var err error
-	for i, sheet := range b.sheets {
-		next := &sheet.slots[g.me][(b.turn+1)%slotsEach] // the next call is likely to be as large
-		order.PrefetchLines((*[unsafe.Sizeof(slot{})]byte)(unsafe.Pointer(next))[:16+len(g.active.src)], true)
-		if what := b.slot(i).what; what != g.header.packed() {
-			err = g.disagreement(g.at(i), signature{uint32(what >> roleShift), what % (1 << roleShift)}, "")
-		}
+	if i := b.dissenter(); i >= 0 {
+		b.wake()
+		g.stepEnded(g.disagreement(g.at(i), unpacked(uint32(b.entries[i].head)), ""))
+	} else {
+		b.conclude(&g.active.Call)
+		g.stepEnded(nil)
 	}
-	switch op := g.active; {
-	case err != nil:
-	case op.kind == KindAllreduce:
-		b.reduce(&kernel.Combiner{Op: op.op.code, Type: op.element}, op.dst)
-	case op.kind == KindBroadcast && op.root != g.me:
-		copy(op.dst, b.slot(op.root).value[:])
-	}
-	g.stepEnded(err)
 }
 
 func (b *board) leave() {
@@ -167,33 +160,8 @@ func (b *board) leave() {
 	}
 	if b.armed {
 		b.armed = false
-		b.mine.asleep.Store(0)
+		b.sheet.asleep[b.me].Store(0)
 	}
-}
-
-// reduce combines the values in the order that doubling does, so that both give the same bits.
-func (b *board) reduce(how *kernel.Combiner, dst []byte) {
-	if len(b.sheets) == 2 {
-		how.Apply(dst, b.slot(0).value[:], b.slot(1).value[:])
-		return
-	}
-	power := 1
-	for 2*power <= len(b.sheets) {
-		power *= 2
-	}
-	for i, extra := 0, len(b.sheets)-power; i < power; i++ {
-		if sum := b.sums[i][:len(dst)]; i < extra {
-			how.Apply(sum, b.slot(2 * i).value[:], b.slot(2*i + 1).value[:])
-		} else {
-			copy(sum, b.slot(i + extra).value[:])
-		}
-	}
-	for distance := 1; distance < power; distance *= 2 {
-		for i := 0; i < power; i += 2 * distance {
-			how.Apply(b.sums[i][:len(dst)], b.sums[i][:], b.sums[i+distance][:])
-		}
-	}
-	copy(dst, b.sums[0][:])
 }
 
 // boards is the Engine as its Worker watches it, while any board has a call under way.
@@ -201,7 +169,7 @@ type boards Engine
 
 func (e *boards) Poll() int {
 	for _, b := range e.boards {
-		if b.full() {
+		if b.polls++; b.full(b.polls%thoroughPolls == 0) {
 			b.finish()
 			return 1
 		}
@@ -214,16 +182,8 @@ func (e *boards) Poll() int {
 func (e *boards) Arm() bool {
 	for _, b := range e.boards {
 		b.armed = true
-		b.mine.asleep.Store(1)
+		b.sheet.asleep[b.me].Store(1)
 	}
 	order.FenceOthers()
-	return !slices.ContainsFunc(e.boards, (*board).full)
-}
-
-// sheetOf returns the sheet that mem holds.
-func sheetOf(mem []byte) (*sheet, error) {
-	if len(mem) != int(unsafe.Sizeof(sheet{})) {
-		return nil, fmt.Errorf("%w: a sheet of %d bytes", hal.ErrProtocol, len(mem))
-	}
-	return (*sheet)(unsafe.Pointer(&mem[0])), nil
+	return !slices.ContainsFunc(e.boards, func(b *board) bool { return b.full(true) })
 }

@@ -2,11 +2,11 @@ package coll
 
 import (
 	"encoding/binary"
-	"errors"
 	"slices"
 	"sync"
 	"unsafe"
 
+	"github.com/doorbell/doorbell/events"
 	"github.com/doorbell/doorbell/hal"
 )
 
@@ -14,24 +14,33 @@ import (
 // so that short-lived groups pay nothing.
 const boardAfter = 16
 
-// memory is the sheets of a board, as the device knows them.
+// memory is the sheet of a board, as the device knows it. The first member has the region, and the others a remote.
 type memory struct {
-	mu      sync.Mutex // for the goroutine that imports
-	region  *hal.Region
-	remotes []*hal.Remote
+	mu     sync.Mutex // for the goroutine that imports
+	closed bool
+	region *hal.Region
+	remote *hal.Remote
 }
 
+// close leaves the other members' mappings as they are.
 func (m *memory) close() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	for _, remote := range m.remotes {
-		remote.Close()
+	if m.remote != nil {
+		m.remote.Close()
 	}
 	if m.region != nil {
 		_ = m.region.Free() // nothing more can be done about it
 	}
-	m.region, m.remotes = nil, nil
+	m.closed, m.region, m.remote = true, nil, nil
 }
+
+// A member tells the others how it has fared with the sheet.
+const (
+	sheetMissing = iota
+	sheetMapped
+	sheetFenced // mapped, but order.FenceOthers does not reach between it and the first member
+)
 
 // considerBoard counts a call that suits a board. At the right one, which is the same
 // on all ranks, it plans to set the board up. If any rank cannot, all go on with messages.
@@ -39,67 +48,57 @@ func (g *WorkerGroup) considerBoard() {
 	if g.suited++; g.suited != boardAfter || g.size < 2 || g.size > maxBoard || g.layers().leaders.size > 1 {
 		return
 	}
-	const record = 2 + hal.MaxKey
-	node, keys, ready := g.engine.worker.Node(), make([]byte, record*g.size), make([]byte, g.size)
-	device, b := node.Devices[node.Route(g.successor())], &board{group: g, memory: new(memory)}
-	g.memory = b.memory
-	if region, err := device.Alloc(int(unsafe.Sizeof(sheet{})), hal.ReadWrite); err == nil {
-		b.region = region
-		binary.LittleEndian.PutUint16(keys[g.me*record:], uint16(copy(keys[g.me*record+2:][:hal.MaxKey], region.Key)))
+	node, key, states := g.engine.worker.Node(), make([]byte, 2+hal.MaxKey), make([]byte, g.size)
+	b := &board{group: g, memory: new(memory), seat: seat{me: g.me, members: g.size}}
+	if g.memory = b.memory; g.me == 0 {
+		if region, err := node.Devices[node.Route(g.successor())].Alloc(sheetSize, hal.ReadWrite); err == nil {
+			b.region, b.sheet, states[0] = region, sheetOf(region.Bytes), sheetMapped
+			binary.LittleEndian.PutUint16(key, uint16(copy(key[2:], region.Key)))
+		}
 	}
-	g.bruckAllgather(&g.team, keys, func(i int) int { return i * record })
-	g.then(func() {
-		g.pending++
-		node.Go(func() {
-			var err error
-			for i := 0; i < g.size && err == nil; i++ {
-				key := keys[i*record:][:record]
-				err = b.add(device, i, key[2:][:min(binary.LittleEndian.Uint16(key), hal.MaxKey)])
-			}
-			g.engine.worker.Schedule(func() {
-				if err == nil {
-					ready[g.me] = 1
-				}
-				g.stepEnded(nil)
+	if g.treeBroadcast(&g.team, 0, key); g.me != 0 {
+		g.then(func() {
+			g.pending++
+			node.Go(func() {
+				state := b.mapSheet(node, key[2:][:min(binary.LittleEndian.Uint16(key), hal.MaxKey)])
+				g.engine.worker.Schedule(func() {
+					states[g.me] = state
+					g.stepEnded(nil)
+				})
 			})
 		})
-	})
-	g.bruckAllgather(&g.team, ready, func(i int) int { return i })
+	}
+	g.bruckAllgather(&g.team, states, func(i int) int { return i })
 	g.then(func() {
-		if slices.Contains(ready, 0) {
+		if slices.Contains(states, sheetMissing) {
 			b.close()
 			return
 		}
-		g.board, b.mine = b, b.sheets[g.me]
+		g.board, b.fence = b, slices.Contains(states, sheetFenced)
 	})
 }
 
-var errNoSheet = errors.New("no sheet")
+const sheetSize = int(unsafe.Sizeof(sheet{}))
 
-// add finds the sheet of the next member. It runs beside the Worker.
-func (b *board) add(device hal.Device, member int, key []byte) (err error) {
-	g := b.group
-	var remote *hal.Remote
-	if member != g.me {
-		if remote, err = device.Import(g.engine.worker.Node().Peer(g.at(member)), key); err != nil {
-			return err
-		}
+func sheetOf(mem []byte) *sheet { return (*sheet)(unsafe.Pointer((*[sheetSize]byte)(mem))) }
+
+// mapSheet runs beside the Worker.
+func (b *board) mapSheet(node *events.Node, key []byte) (state byte) {
+	first := b.group.at(0)
+	remote, err := node.Devices[node.Route(first)].Import(node.Peer(first), key)
+	if err != nil {
+		return sheetMissing
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.region == nil || remote != nil && (remote.Mapping == nil || remote.Access != hal.ReadWrite) {
-		if remote != nil {
-			remote.Close()
-		}
-		return errNoSheet
+	if b.closed || remote.Mapping == nil || remote.Access != hal.ReadWrite || len(remote.Mapping.Bytes) != sheetSize {
+		remote.Close()
+		return sheetMissing
 	}
-	mem := b.region.Bytes
-	if remote != nil {
-		b.remotes, mem, b.fence = append(b.remotes, remote), remote.Mapping.Bytes, b.fence || remote.Mapping.Fence
+	if b.remote, b.sheet = remote, sheetOf(remote.Mapping.Bytes); remote.Mapping.Fence {
+		return sheetFenced
 	}
-	s, err := sheetOf(mem)
-	b.sheets = append(b.sheets, s)
-	return err
+	return sheetMapped
 }
 
 // dropBoard frees the board of a group that has ended.

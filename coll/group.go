@@ -84,11 +84,7 @@ func (g *WorkerGroup) Start(call Call, r *events.Request) (err error) {
 		err = g.startAlone(&call, r)
 	} else if err = call.check(g.me, g.size); err != nil {
 		err = g.refuse(err)
-	} else {
-		// The other ranks need not wait for the bookkeeping.
-		if g.board != nil && g.active == nil && r != nil && r.Done() && call.suitsBoard() {
-			g.board.post(&call)
-		}
+	} else if g.board == nil || g.active != nil || r == nil || !r.Done() || !call.suitsBoard() || !g.board.hasten(&call, r) {
 		op := g.newOperation()
 		op.Call = call
 		err = g.start(op, r)
