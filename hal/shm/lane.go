@@ -177,7 +177,7 @@ func (l *lane) Poll(out []hal.Completion) int {
 			e.rx.rest()
 		}
 		if e.shuttle.left {
-			if e.shuttle.left = false; n == 0 && !e.tx.packing {
+			if e.shuttle.left = false; n == 0 && e.tx.behind != 0 {
 				e.shuttle.rest.Take()
 			}
 		}

@@ -66,8 +66,11 @@ func (s *shuttle) read(c *hal.Completion, conn hal.Conn) error {
 	return nil
 }
 
-// takes reports whether a message of n bytes should go by the shuttle. Those of a stream do not.
-func (s *shuttle) takes(w *writer, n int) bool { return !w.packing && s.here && n <= linePayload }
+// takes reports whether a message of n bytes should go by the shuttle. It must be the first
+// of a run, and the last run must have had no second, since a change of lines would hold a stream up.
+func (s *shuttle) takes(w *writer, n int) bool {
+	return !w.packing && s.here && w.cells == w.afterFirst && n <= linePayload
+}
 
 // write sends a message that it takes, ahead of w's next.
 func (s *shuttle) write(w *writer, word uint64, header, data []byte) {
@@ -79,5 +82,5 @@ func (s *shuttle) write(w *writer, word uint64, header, data []byte) {
 	}
 	order.StoreRelease(&s.line.word, word|uint64(n)<<lengthBit|s.stamp(w.cells))
 	s.next, s.here, s.left = s.next+1<<tripBit, false, true
-	w.behind, w.eager = wordBehind, eagerPolls
+	w.behind, w.packing = wordBehind, true
 }

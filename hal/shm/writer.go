@@ -30,10 +30,11 @@ type writer struct {
 
 	// packing is set from a write until the owner next finds nothing to read. The
 	// first record after that keeps its line to itself, which is best for latency.
-	packing bool
-	behind  uint64 // wordBehind, from a write to the shuttle until the next record
-	eager   int
-	likely  int // the bulk bytes that the next write may take, going by the last
+	packing    bool
+	afterFirst uint64 // the position after the last such record
+	behind     uint64 // wordBehind, from a write to the shuttle until the next record
+	eager      int
+	likely     int // the bulk bytes that the next write may take, going by the last
 }
 
 // refresh reads how much the reader has freed, and reports whether it is more than before.
@@ -118,13 +119,12 @@ func (w *writer) write(word uint64, header, data []byte) bool {
 // publish completes the record that starts at w.cells.
 func (w *writer) publish(word, cells uint64) {
 	r, at := w.ring, w.cells
-	word |= lap(at)
+	word, w.behind = word|lap(at)|w.behind, 0
 	next := at + cells
 	switch {
 	case !w.packing:
-		w.packing, w.cells = true, nextLine(at)
-		order.StoreRelease(r.word(at), word|wordLast|w.behind)
-		w.behind = 0
+		w.packing, w.cells, w.afterFirst = true, nextLine(at), nextLine(at)
+		order.StoreRelease(r.word(at), word|wordLast)
 	case next%lineCells != 0:
 		// A line always starts with a word, but further in an old payload could pass for one.
 		order.StoreRelease(r.word(next), ^word&wordLap)
