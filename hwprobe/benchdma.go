@@ -183,11 +183,10 @@ func (t *trial) view(remote *dma.Remote) (dma.WorkerRemote, *events.Request) {
 }
 
 func (t *trial) fetchAdds() error {
-	return t.atomics(func(remote *dma.Remote, n int, _ uint64, old *uint64) (err error) {
+	return t.atomics(func(remote *dma.Remote, view dma.WorkerRemote, r *events.Request, n int, _ uint64, old *uint64) (err error) {
 		for ; n > 0 && err == nil && t.worker == nil; n-- {
 			*old, err = remote.FetchAdd(t.ctx, 0, 1)
 		}
-		view, r := t.view(remote)
 		for ; n > 0 && err == nil; n-- {
 			if err = view.FetchAdd(0, 1, old, r); err == nil {
 				err = t.worker.Wait(t.ctx, r)
@@ -198,8 +197,7 @@ func (t *trial) fetchAdds() error {
 }
 
 func (t *trial) compareSwaps() error {
-	return t.atomics(func(remote *dma.Remote, n int, count uint64, old *uint64) (err error) {
-		view, r := t.view(remote)
+	return t.atomics(func(remote *dma.Remote, view dma.WorkerRemote, r *events.Request, n int, count uint64, old *uint64) (err error) {
 		for ; n > 0 && err == nil; n, count = n-1, count+1 {
 			if t.worker == nil {
 				*old, err = remote.CompareSwap(t.ctx, 0, count, count+1)
@@ -212,14 +210,15 @@ func (t *trial) compareSwaps() error {
 }
 
 // atomics has loop add one, n times, to the word on rank 1 that holds count.
-func (t *trial) atomics(loop func(remote *dma.Remote, n int, count uint64, old *uint64) error) error {
+func (t *trial) atomics(loop func(remote *dma.Remote, view dma.WorkerRemote, r *events.Request, n int, count uint64, old *uint64) error) error {
 	_, remote, err := t.expose(8)
 	if err != nil || t.job.Rank() != 0 {
 		return err
 	}
+	view, r := t.view(remote)
 	var count, old uint64
 	t.loop = func(n int) error {
-		err := loop(remote, n, count, &old)
+		err := loop(remote, view, r, n, count, &old)
 		if count += uint64(n); err == nil && old != count-1 {
 			return fmt.Errorf("the word held %d after %d updates", old, count-1)
 		}
