@@ -26,7 +26,7 @@ func captures() (ng, old []byte) {
 	framer := roce.NewFramer(roce.Path{Source: netip.MustParseAddr("2001:db8::1"), Target: netip.MustParseAddr("2001:db8::2"), Tagged: true, VLAN: 7})
 	var frames [][]byte
 	for _, p := range []roce.Packet{
-		{Opcode: roce.SendOnlyImm, QP: 17, PSN: 5, Imm: 9, Payload: make([]byte, 1001)}, {Opcode: roce.Ack, Syndrome: 0x60}, {Opcode: roce.AtomicAck, Operand: 255}, {Opcode: roce.Ack},
+		{Opcode: 0x05, QP: 17, PSN: 5, Imm: 9, Payload: make([]byte, 1001)}, {Opcode: 0x11, Syndrome: 0x60}, {Opcode: 0x12, Operand: 255}, {Opcode: 0x11},
 	} {
 		frame := make([]byte, roce.FrameSize(1024))
 		frames = append(frames, frame[:framer.Wrap(frame, &p)])

@@ -14,29 +14,29 @@ var be = binary.BigEndian
 // Opcode is the first byte of a packet.
 type Opcode uint8
 
-// The opcodes of the reliable connection.
+// The opcodes of the reliable connection. Those that tools build or print specially are exported.
 const (
-	SendFirst Opcode = iota
+	opSendFirst Opcode = iota
 	SendMiddle
-	SendLast
-	SendLastImm
-	SendOnly
-	SendOnlyImm
-	WriteFirst
-	WriteMiddle
-	WriteLast
-	WriteLastImm
-	WriteOnly
-	WriteOnlyImm
-	ReadRequest
-	ReadFirst
-	ReadMiddle
-	ReadLast
-	ReadOnly
-	Ack
-	AtomicAck
+	opSendLast
+	opSendLastImm
+	opSendOnly
+	opSendOnlyImm
+	opWriteFirst
+	opWriteMiddle
+	opWriteLast
+	opWriteLastImm
+	opWriteOnly
+	opWriteOnlyImm
+	opReadRequest
+	opReadFirst
+	opReadMiddle
+	opReadLast
+	opReadOnly
+	opAck
+	opAtomicAck
 	CompareSwap
-	FetchAdd
+	opFetchAdd
 
 	otherTransports Opcode = 32 // and above
 )
@@ -46,50 +46,50 @@ type Traits uint8
 
 // The traits. The headers are in the order in which they follow the base header.
 const (
-	First Traits = 1 << iota
-	Last
+	isFirst Traits = 1 << iota
+	isLast
 	HasRange    // RETH: Addr, RKey and Length
 	HasOperands // AtomicETH: Addr, RKey, Operand and Compare
-	HasSyndrome // AETH: Syndrome and MSN
+	hasSyndrome // AETH: Syndrome and MSN
 	HasResult   // AtomicAckETH: Operand
 	HasImm
 	bare // it has no payload
 
-	only = First | Last
+	only = isFirst | isLast
 )
 
 var opcodes = [256]struct {
 	Traits
 	name string
 }{
-	SendFirst:    {First, "send-first"},
-	SendMiddle:   {0, "send-middle"},
-	SendLast:     {Last, "send-last"},
-	SendLastImm:  {Last | HasImm, "send-last"},
-	SendOnly:     {only, "send"},
-	SendOnlyImm:  {only | HasImm, "send"},
-	WriteFirst:   {First | HasRange, "write-first"},
-	WriteMiddle:  {0, "write-middle"},
-	WriteLast:    {Last, "write-last"},
-	WriteLastImm: {Last | HasImm, "write-last"},
-	WriteOnly:    {only | HasRange, "write"},
-	WriteOnlyImm: {only | HasRange | HasImm, "write"},
-	ReadRequest:  {only | HasRange | bare, "read"},
-	ReadFirst:    {First | HasSyndrome, "data-first"},
-	ReadMiddle:   {0, "data-middle"},
-	ReadLast:     {Last | HasSyndrome, "data-last"},
-	ReadOnly:     {only | HasSyndrome, "data"},
-	Ack:          {HasSyndrome | bare, "ack"},
-	AtomicAck:    {HasSyndrome | HasResult | bare, "atomic-ack"},
-	CompareSwap:  {only | HasOperands | bare, "compare-swap"},
-	FetchAdd:     {only | HasOperands | bare, "fetch-add"},
+	opSendFirst:    {isFirst, "send-first"},
+	SendMiddle:     {0, "send-middle"},
+	opSendLast:     {isLast, "send-last"},
+	opSendLastImm:  {isLast | HasImm, "send-last"},
+	opSendOnly:     {only, "send"},
+	opSendOnlyImm:  {only | HasImm, "send"},
+	opWriteFirst:   {isFirst | HasRange, "write-first"},
+	opWriteMiddle:  {0, "write-middle"},
+	opWriteLast:    {isLast, "write-last"},
+	opWriteLastImm: {isLast | HasImm, "write-last"},
+	opWriteOnly:    {only | HasRange, "write"},
+	opWriteOnlyImm: {only | HasRange | HasImm, "write"},
+	opReadRequest:  {only | HasRange | bare, "read"},
+	opReadFirst:    {isFirst | hasSyndrome, "data-first"},
+	opReadMiddle:   {0, "data-middle"},
+	opReadLast:     {isLast | hasSyndrome, "data-last"},
+	opReadOnly:     {only | hasSyndrome, "data"},
+	opAck:          {hasSyndrome | bare, "ack"},
+	opAtomicAck:    {hasSyndrome | HasResult | bare, "atomic-ack"},
+	CompareSwap:    {only | HasOperands | bare, "compare-swap"},
+	opFetchAdd:     {only | HasOperands | bare, "fetch-add"},
 }
 
 // Is reports whether o has any of the traits.
 func (o Opcode) Is(t Traits) bool { return opcodes[o].Traits&t != 0 }
 
 func (o Opcode) String() string {
-	if o > FetchAdd {
+	if o > opFetchAdd {
 		return fmt.Sprintf("opcode-%#02x", uint8(o))
 	}
 	return opcodes[o].name
@@ -160,7 +160,7 @@ var (
 // extensions holds the size of each opcode's further headers.
 var extensions = func() (sizes [256]uint8) {
 	for o := range sizes {
-		for trait, size := range map[Traits]uint8{HasRange: 16, HasOperands: 28, HasSyndrome: 4, HasResult: 8, HasImm: 4} {
+		for trait, size := range map[Traits]uint8{HasRange: 16, HasOperands: 28, hasSyndrome: 4, HasResult: 8, HasImm: 4} {
 			if Opcode(o).Is(trait) {
 				sizes[o] += size
 			}
@@ -188,7 +188,7 @@ func (p *Packet) Decode(b []byte) error {
 		p.Addr, p.RKey, p.Length = be.Uint64(h), be.Uint32(h[8:]), be.Uint32(h[12:])
 	case o.Is(HasOperands):
 		p.Addr, p.RKey, p.Operand, p.Compare = be.Uint64(h), be.Uint32(h[8:]), be.Uint64(h[12:]), be.Uint64(h[20:])
-	case o.Is(HasSyndrome):
+	case o.Is(hasSyndrome):
 		if p.Syndrome, p.MSN = Syndrome(h[0]), be.Uint32(h)&psnMask; o.Is(HasResult) {
 			p.Operand = be.Uint64(h[4:])
 		}
@@ -219,7 +219,7 @@ func (p *Packet) encodeHeaders(b []byte) (start, end int) {
 		be.PutUint32(h[8:], p.RKey)
 		be.PutUint64(h[12:], p.Operand)
 		be.PutUint64(h[20:], p.Compare)
-	case o.Is(HasSyndrome):
+	case o.Is(hasSyndrome):
 		if be.PutUint32(h, uint32(p.Syndrome)<<24|p.MSN&psnMask); o.Is(HasResult) {
 			be.PutUint64(h[4:], p.Operand)
 		}

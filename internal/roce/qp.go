@@ -83,7 +83,7 @@ func NewQP(config Config, host Host, memory *Memory) *QP {
 func (q *QP) Receive(now Time, p *Packet) {
 	switch {
 	case p.Opcode >= otherTransports || p.PKey|0x8000 != defaultPKey: // the top bit says only that it is a full member
-	case p.Opcode >= ReadFirst && p.Opcode <= AtomicAck:
+	case p.Opcode >= opReadFirst && p.Opcode <= opAtomicAck:
 		q.answered(now, p)
 	default:
 		q.requested(now, p)

@@ -155,7 +155,7 @@ func TestDelaysAndMTUs(t *testing.T) {
 // A frame that is accepted says the same when it is made again.
 func FuzzUnwrap(f *testing.F) {
 	n := newNetwork(f, weather{}, 0)
-	for o := range FetchAdd + 2 {
+	for o := range opFetchAdd + 2 {
 		a, _ := n.pair(256, 0, true)
 		p, frame := Packet{Opcode: o}, make([]byte, FrameSize(256))
 		if !o.Is(bare) {
@@ -178,9 +178,9 @@ func FuzzUnwrap(f *testing.F) {
 
 // The input is packets, each after its length. They get the right keys and near sequence numbers, to go deep.
 func FuzzNoPacketReachesOutsideARegion(f *testing.F) {
-	for o := range FetchAdd + 1 {
+	for o := range opFetchAdd + 1 {
 		var input []byte
-		for i, p := range []Packet{{Opcode: o, Length: 256, Addr: 8}, {Opcode: WriteFirst, Length: 512, RKey: 1}, {Opcode: o, Length: 513, RKey: 1}} {
+		for i, p := range []Packet{{Opcode: o, Length: 256, Addr: 8}, {Opcode: opWriteFirst, Length: 512, RKey: 1}, {Opcode: o, Length: 513, RKey: 1}} {
 			if p.PSN = uint32(i); !p.Opcode.Is(bare) {
 				p.Payload = bytes.Repeat([]byte{7}, 256)
 			}
@@ -216,7 +216,7 @@ func FuzzNoPacketReachesOutsideARegion(f *testing.F) {
 				a.Expire(n.now)
 				continue
 			}
-			if p.PKey, p.RKey = defaultPKey, keys[p.RKey%2]; p.Opcode >= ReadFirst && p.Opcode <= AtomicAck {
+			if p.PKey, p.RKey = defaultPKey, keys[p.RKey%2]; p.Opcode >= opReadFirst && p.Opcode <= opAtomicAck {
 				p.PSN += a.SendPSN
 			} else {
 				p.PSN += a.ReceivePSN

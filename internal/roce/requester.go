@@ -119,7 +119,7 @@ func (q *QP) request(now Time, p *Packet) bool {
 		if count = q.ask(w, room); count == 0 {
 			return false
 		}
-		p.Opcode = [...]Opcode{hal.OpGet: ReadRequest, hal.OpFetchAdd: FetchAdd, hal.OpCompareSwap: CompareSwap}[w.Op]
+		p.Opcode = [...]Opcode{hal.OpGet: opReadRequest, hal.OpFetchAdd: opFetchAdd, hal.OpCompareSwap: CompareSwap}[w.Op]
 		p.Length, p.AckReq = uint32(min(int(count)*q.MTU, w.size-offset)), true
 	}
 	if p.AckReq {
@@ -142,17 +142,17 @@ func segment(w *work, first, last bool) Opcode {
 	o := SendMiddle
 	switch {
 	case first && last:
-		o = SendOnly
+		o = opSendOnly
 	case first:
-		o = SendFirst
+		o = opSendFirst
 	case last:
-		o = SendLast
+		o = opSendLast
 	}
 	if last && w.HasImm {
 		o++
 	}
 	if w.Op == hal.OpPut {
-		o += WriteFirst
+		o += opWriteFirst
 	}
 	return o
 }
@@ -183,7 +183,7 @@ func (q *QP) answered(now Time, p *Packet) {
 		return
 	}
 	through := n // any answer acknowledges all before it
-	if p.Opcode == Ack && p.Syndrome.OK() {
+	if p.Opcode == opAck && p.Syndrome.OK() {
 		through++
 	}
 	if r.asks.Len() > 0 { // but cannot stand in for data
@@ -208,7 +208,7 @@ func (q *QP) answered(now Time, p *Packet) {
 		q.RNR++
 		r.seek(n)
 		r.paused, r.deadline, r.silence, r.timed = true, now+notReadyDelay(s), 0, -1
-	case p.Opcode != Ack:
+	case p.Opcode != opAck:
 		q.deliver(now, p)
 	}
 }
@@ -219,7 +219,7 @@ func (q *QP) deliver(now Time, p *Packet) {
 	r := &q.out
 	w := r.works.At(0)
 	offset := int(r.acked-w.first) * q.MTU
-	if w.Op <= hal.OpPut || (w.Op == hal.OpGet) == (p.Opcode == AtomicAck) || len(p.Payload) != min(q.MTU, w.size-offset) {
+	if w.Op <= hal.OpPut || (w.Op == hal.OpGet) == (p.Opcode == opAtomicAck) || len(p.Payload) != min(q.MTU, w.size-offset) {
 		q.fail(nakOperation, nil, "its answer, %v with %d bytes, does not fit the request", p.Opcode, len(p.Payload))
 		return
 	}

@@ -107,11 +107,11 @@ func (q *QP) requested(now Time, p *Packet) {
 // execute runs the packet that is due, or returns why not.
 func (q *QP) execute(p *Packet) (s Syndrome) {
 	r, o, count := &q.in, p.Opcode, 1
-	writes := o >= WriteFirst
+	writes := o >= opWriteFirst
 	switch n := len(p.Payload); {
-	case o > FetchAdd, o.Is(First) == r.within, r.within && writes != r.writing, n > q.MTU, n < q.MTU && !o.Is(Last):
+	case o > opFetchAdd, o.Is(isFirst) == r.within, r.within && writes != r.writing, n > q.MTU, n < q.MTU && !o.Is(isLast):
 		return nakInvalid
-	case o == ReadRequest:
+	case o == opReadRequest:
 		if count = q.packets(int(p.Length)); count >= 1<<23 {
 			return nakInvalid
 		}
@@ -127,7 +127,7 @@ func (q *QP) execute(p *Packet) (s Syndrome) {
 		if !o.Is(bare) {
 			r.plain = r.expected
 		}
-		if r.expected, r.within, r.writing = r.expected+uint32(count), !o.Is(Last), writes; !r.within {
+		if r.expected, r.within, r.writing = r.expected+uint32(count), !o.Is(isLast), writes; !r.within {
 			r.messages++
 		}
 	}
@@ -136,7 +136,7 @@ func (q *QP) execute(p *Packet) (s Syndrome) {
 
 func (q *QP) send(p *Packet) Syndrome {
 	r := &q.in
-	if p.Opcode.Is(First) {
+	if p.Opcode.Is(isFirst) {
 		if r.buffer, r.filled = q.host.Buffer(), 0; r.buffer == nil {
 			return notReady
 		}
@@ -144,7 +144,7 @@ func (q *QP) send(p *Packet) Syndrome {
 	if len(p.Payload) > len(r.buffer)-r.filled {
 		return nakInvalid
 	}
-	if r.filled += copy(r.buffer[r.filled:], p.Payload); p.Opcode.Is(Last) {
+	if r.filled += copy(r.buffer[r.filled:], p.Payload); p.Opcode.Is(isLast) {
 		q.host.Message(r.buffer[:r.filled], p.Imm)
 		r.buffer = nil
 	}
@@ -154,10 +154,10 @@ func (q *QP) send(p *Packet) Syndrome {
 // write checks all that is left of the message, so one that does not fit changes nothing.
 func (q *QP) write(p *Packet) Syndrome {
 	r, n := &q.in, uint32(len(p.Payload))
-	if p.Opcode.Is(First) {
+	if p.Opcode.Is(isFirst) {
 		r.addr, r.rkey, r.left = p.Addr, p.RKey, p.Length
 	}
-	if n > r.left || (n == r.left) != p.Opcode.Is(Last) {
+	if n > r.left || (n == r.left) != p.Opcode.Is(isLast) {
 		return nakInvalid
 	}
 	mem, ok := q.memory.find(hal.OpPut, r.rkey, r.addr, r.left)
@@ -175,7 +175,7 @@ func (q *QP) read(p *Packet, msn uint32) Syndrome {
 	if _, ok := q.memory.find(hal.OpGet, p.RKey, p.Addr, p.Length); !ok {
 		return nakAccess
 	}
-	q.in.replies.Push(reply{ReadFirst, syndromeAck, p.PSN, msn, p.RKey, p.Length, p.Addr})
+	q.in.replies.Push(reply{opReadFirst, syndromeAck, p.PSN, msn, p.RKey, p.Length, p.Addr})
 	return syndromeAck
 }
 
@@ -197,7 +197,7 @@ func (q *QP) atomic(p *Packet) Syndrome {
 	} else {
 		r.results[r.oldest], r.oldest = done, (r.oldest+1)%ReadsIn
 	}
-	r.replies.Push(reply{opcode: AtomicAck, says: syndromeAck, psn: p.PSN, msn: r.messages + 1, addr: done.value})
+	r.replies.Push(reply{opcode: opAtomicAck, says: syndromeAck, psn: p.PSN, msn: r.messages + 1, addr: done.value})
 	return syndromeAck
 }
 
@@ -219,17 +219,17 @@ func (q *QP) repeated(p *Packet, behind int) {
 	r.dropReplies(min(keep, 2*ReadsIn))
 	switch {
 	case r.halted != 0:
-		r.replies.Push(reply{opcode: Ack, says: r.halted, psn: p.PSN, msn: r.messages})
-	case p.Opcode != ReadRequest:
+		r.replies.Push(reply{opcode: opAck, says: r.halted, psn: p.PSN, msn: r.messages})
+	case p.Opcode != opReadRequest:
 		// The newest counts: after a wrap, an older one may have the same number.
 		for i := len(r.results) - 1; i >= 0; i-- {
 			if done := r.results[(r.oldest+i)%len(r.results)]; done.psn == p.PSN {
-				r.replies.Push(reply{opcode: AtomicAck, says: syndromeAck, psn: p.PSN, msn: r.messages, addr: done.value})
+				r.replies.Push(reply{opcode: opAtomicAck, says: syndromeAck, psn: p.PSN, msn: r.messages, addr: done.value})
 				return
 			}
 		}
 	case q.packets(int(p.Length)) <= behind && q.read(p, r.messages) != syndromeAck:
-		r.replies.Push(reply{opcode: Ack, says: nakAccess, psn: p.PSN, msn: r.messages})
+		r.replies.Push(reply{opcode: opAck, says: nakAccess, psn: p.PSN, msn: r.messages})
 	}
 }
 
@@ -240,7 +240,7 @@ func (q *QP) respond(p *Packet) bool {
 		if !r.owed {
 			return false
 		}
-		if *p = (Packet{Opcode: Ack, Syndrome: r.says, PSN: r.expected, MSN: r.messages}); r.says.OK() {
+		if *p = (Packet{Opcode: opAck, Syndrome: r.says, PSN: r.expected, MSN: r.messages}); r.says.OK() {
 			p.PSN = r.plain
 		}
 		r.owed = false
@@ -248,19 +248,19 @@ func (q *QP) respond(p *Packet) bool {
 	}
 	a := r.replies.At(0)
 	*p = Packet{Opcode: a.opcode, Syndrome: a.says, PSN: a.psn, MSN: a.msn, Operand: a.addr}
-	if a.opcode < Ack {
+	if a.opcode < opAck {
 		n := min(a.left, uint32(q.MTU))
 		data, ok := q.memory.find(hal.OpGet, a.rkey, a.addr, n)
 		switch p.Payload = data; {
 		case !ok: // it has been withdrawn since
-			p.Opcode, p.Syndrome = Ack, nakAccess
+			p.Opcode, p.Syndrome = opAck, nakAccess
 		case n < a.left:
-			a.opcode, a.psn, a.addr, a.left = ReadMiddle, a.psn+1, a.addr+uint64(n), a.left-n
+			a.opcode, a.psn, a.addr, a.left = opReadMiddle, a.psn+1, a.addr+uint64(n), a.left-n
 			return true
-		case a.opcode == ReadFirst:
-			p.Opcode = ReadOnly
+		case a.opcode == opReadFirst:
+			p.Opcode = opReadOnly
 		default:
-			p.Opcode = ReadLast
+			p.Opcode = opReadLast
 		}
 	}
 	r.replies.Drop()

@@ -149,11 +149,11 @@ func (n *network) transmit(e *end) {
 	for e.Next(n.now, &p) {
 		frame := make([]byte, FrameSize(e.MTU))
 		frame = frame[:e.framer.Wrap(frame, &p)]
-		if p.Opcode == ReadRequest {
+		if p.Opcode == opReadRequest {
 			e.reads[(p.PSN+uint32(e.packets(int(p.Length)))-1)&psnMask] = true
 		} else if p.Opcode.Is(HasOperands) {
 			e.reads[p.PSN&psnMask] = true
-		} else if p.Opcode == Ack && p.Syndrome.OK() && e.peer.reads[p.PSN&psnMask] {
+		} else if p.Opcode == opAck && p.Syndrome.OK() && e.peer.reads[p.PSN&psnMask] {
 			n.t.Fatal("a plain acknowledgement names a read or an atomic")
 		}
 		p.Payload = nil
