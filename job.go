@@ -43,15 +43,22 @@ func Join(ctx context.Context, options ...Option) (*Job, error) {
 }
 
 func (j *Job) meet(ctx context.Context, s *settings) error {
-	config, err := j.open(s)
+	config, err := s.controlConfig()
 	if err != nil {
 		return err
 	}
-	if err = s.place(ctx, &config); err != nil {
-		if config.Listener != nil {
-			_ = config.Listener.Close() // nothing was written
-		}
+	byPMI, err := s.place(&config)
+	if err != nil {
 		return err
+	}
+	if config.Card, err = j.open(s); err != nil {
+		return err
+	}
+	// PMI can be asked only once, and lets the other ranks go on, so it waits until the devices work.
+	if byPMI {
+		if err := s.placeByPMI(ctx, &config); err != nil {
+			return err
+		}
 	}
 	if j.mesh, err = control.Join(ctx, config); err != nil {
 		return err

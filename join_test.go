@@ -52,25 +52,26 @@ func TestPlaceInTheJob(t *testing.T) {
 func TestBadSettingsNameTheirCause(t *testing.T) {
 	const job = "RANK=0;WORLD_SIZE=2;MASTER_ADDR=127.0.0.1;DOORBELL_TOKEN=x;"
 	for settings, want := range map[string]string{
-		"RANK=0":                                      "WORLD_SIZE",
-		"WORLD_SIZE=2":                                "RANK",
-		job + "RANK=2":                                `RANK is "2"; it takes a number from 0 to 1`,
-		job + "WORLD_SIZE=99999999":                   "WORLD_SIZE",
-		job + "MASTER_ADDR=":                          "MASTER_ADDR",
-		job + "MASTER_PORT=http":                      "MASTER_PORT",
-		job + "DOORBELL_TOKEN= ":                      "DOORBELL_TOKEN",
-		"DOORBELL_BACKEND=carrier-pigeon":             "shm",
-		"DOORBELL_DEVICE=nonesuch":                    "nonesuch",
-		"DOORBELL_PEER_TIMEOUT=30":                    "such as 30s",
-		"DOORBELL_CONTROL_PORTS=9-1":                  "such as 40000-40100",
-		"DOORBELL_CONTROL_INTERFACE=nonesuch":         `"lo"`,
-		"DOORBELL_SL=99":                              "DOORBELL_SL",
-		"PMI_SIZE=4;PMI_RANK=1":                       "PMI_SIZE",
-		"OMPI_COMM_WORLD_SIZE=2":                      "OMPI_COMM_WORLD_RANK",
-		"SLURM_STEP_NUM_TASKS=2;SLURM_PROCID=1":       "srun --mpi=pmi2",
-		"PMI_FD=999":                                  "a wrapper may have closed it",
-		"PMIX_RANK=0":                                 "PMIX_RANK is set, but that launcher is not supported", // case L1
-		job + "MASTER_ADDR=127.0.0.1:1;MASTER_PORT=2": "MASTER_PORT",
+		"RANK=0":                                       "WORLD_SIZE",
+		"WORLD_SIZE=2":                                 "RANK",
+		job + "RANK=2":                                 `RANK is "2"; it takes a number from 0 to 1`,
+		job + "WORLD_SIZE=99999999":                    "WORLD_SIZE",
+		job + "MASTER_ADDR=":                           "MASTER_ADDR",
+		job + "MASTER_PORT=http":                       "MASTER_PORT",
+		job + "DOORBELL_TOKEN= ":                       "DOORBELL_TOKEN",
+		"DOORBELL_BACKEND=carrier-pigeon":              "shm",
+		"DOORBELL_DEVICE=nonesuch":                     "nonesuch",
+		"DOORBELL_PEER_TIMEOUT=30":                     "such as 30s",
+		"DOORBELL_CONTROL_PORTS=9-1":                   "such as 40000-40100",
+		"DOORBELL_CONTROL_INTERFACE=nonesuch":          `"lo"`,
+		"DOORBELL_SL=99":                               "DOORBELL_SL",
+		"PMI_SIZE=4;PMI_RANK=1":                        "PMI_SIZE",
+		"OMPI_COMM_WORLD_SIZE=2":                       "OMPI_COMM_WORLD_RANK",
+		"SLURM_STEP_NUM_TASKS=2;SLURM_PROCID=1":        "srun --mpi=pmi2",
+		"RANK=7;WORLD_SIZE=2;DOORBELL_DEVICE=nonesuch": `RANK is "7"`, // before any device is opened
+		"PMI_FD=999":                                   "a wrapper may have closed it",
+		"PMIX_RANK=0":                                  "PMIX_RANK is set, but that launcher is not supported", // case L1
+		job + "MASTER_ADDR=127.0.0.1:1;MASTER_PORT=2":  "MASTER_PORT",
 	} {
 		t.Run(want, func(t *testing.T) {
 			testproc.CheckLeaks(t)

@@ -1,7 +1,6 @@
 package doorbell
 
 import (
-	"context"
 	"errors"
 	"fmt"
 
@@ -21,33 +20,31 @@ var launchers = []launcher{
 // otherRanks are the variables in which launchers that Join does not understand give a rank.
 var otherRanks = []string{"PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE", "MV2_COMM_WORLD_RANK", "JSM_NAMESPACE_RANK", "FLUX_TASK_RANK"}
 
-// place finds this process's rank, the size of its job, where rank 0 listens, and the token.
-func (s *settings) place(ctx context.Context, c *control.Config) error {
+// place reads this process's rank, the size of its job, where rank 0 listens, and the token.
+// It reports whether those are for placeByPMI to find instead.
+func (s *settings) place(c *control.Config) (byPMI bool, err error) {
 	switch {
 	case s.get("RANK") != "" || s.get("WORLD_SIZE") != "":
-		return s.placeBy(launcher{rank: "RANK", size: "WORLD_SIZE"}, c)
+		return false, s.placeBy(launcher{rank: "RANK", size: "WORLD_SIZE"}, c)
 	case s.get("PMI_FD") != "" || s.get("PMI_PORT") != "":
-		if err := s.placeByPMI(ctx, c); err != nil {
-			return fmt.Errorf("joining through the launcher's PMI: %w", err)
-		}
-		return nil
+		return true, nil
 	}
 	for _, l := range launchers {
 		if size := s.get(l.size); size == "1" {
 			c.Size = 1
-			return nil
+			return false, nil
 		} else if size != "" {
-			return s.placeBy(l, c)
+			return false, s.placeBy(l, c)
 		}
 	}
 	for _, name := range otherRanks {
 		if s.get(name) != "" {
-			return fmt.Errorf("%w: %s is set, but that launcher is not supported; "+
+			return false, fmt.Errorf("%w: %s is set, but that launcher is not supported; "+
 				"set RANK, WORLD_SIZE, MASTER_ADDR and DOORBELL_TOKEN", ErrInvalid, name)
 		}
 	}
 	c.Size = 1
-	return nil
+	return false, nil
 }
 
 func (s *settings) rankBy(l launcher) (rank, size int, err error) {

@@ -32,7 +32,12 @@ func (s *settings) placeByPMI(ctx context.Context, c *control.Config) error {
 		l.first = new(*c)
 	}
 	c.Rank, c.Size, c.MasterHost, c.MasterPort, c.Token = l.first.Rank, l.first.Size, l.first.MasterHost, l.first.MasterPort, l.first.Token
-	return l.err
+	if l.err == nil {
+		return nil
+	} else if c.Listener != nil {
+		_ = c.Listener.Close() // nothing was written
+	}
+	return fmt.Errorf("joining through the launcher's PMI: %w", l.err)
 }
 
 func (s *settings) askLauncher(ctx context.Context, c *control.Config) (err error) {

@@ -38,30 +38,19 @@ type Process struct {
 	closed  error
 }
 
-// open opens the devices, and returns all of the control connections' settings but for who meets where.
-func (p *Process) open(s *settings) (config control.Config, err error) {
-	config.Log, p.forced = s.log, s.get("DOORBELL_BACKEND") != ""
-	if config.Timeout, err = s.option("peer_timeout").Duration("peer_timeout", defaultPeerTimeout); err != nil {
-		return config, err
-	}
-	if config.Interface, err = s.controlInterface(); err != nil {
-		return config, err
-	}
-	if config.Ports, err = s.option("control_ports").Range("control_ports"); err != nil {
-		return config, err
-	}
+// open opens the devices, and returns the card that tells peers of them.
+func (p *Process) open(s *settings) (encoded []byte, err error) {
 	if p.mine.Host, err = os.Hostname(); err != nil {
-		return config, err
+		return nil, err
 	}
 	if p.devices, err = s.openDevices(); err != nil {
-		return config, err
+		return nil, err
 	}
-	p.passedOver = errors.Join(s.passedOver...)
+	p.forced, p.passedOver = s.get("DOORBELL_BACKEND") != "", errors.Join(s.passedOver...)
 	for _, d := range p.devices {
 		p.mine.Wires = append(p.mine.Wires, d.wire)
 	}
-	config.Card, err = json.Marshal(p.mine)
-	return config, err
+	return json.Marshal(p.mine)
 }
 
 // abandon undoes a start that has failed.

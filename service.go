@@ -64,9 +64,12 @@ func Listen(ctx context.Context, address string, options ...Option) (*Server, er
 }
 
 func (p *Process) connect(ctx context.Context, s *settings, address string, how func(context.Context, control.Config, string) (*control.Mesh, error)) error {
-	config, err := p.open(s)
+	config, err := s.controlConfig()
 	if err == nil {
 		config.Token, err = s.token()
+	}
+	if err == nil {
+		config.Card, err = p.open(s)
 	}
 	if err == nil {
 		p.mesh, err = how(ctx, config, address)

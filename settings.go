@@ -120,6 +120,19 @@ func (s *settings) master() (host, port string, err error) {
 	return host, strconv.Itoa(n), err
 }
 
+// controlConfig returns the settings that the control connections of jobs and services have in common.
+func (s *settings) controlConfig() (config control.Config, err error) {
+	config.Log = s.log
+	if config.Timeout, err = s.option("peer_timeout").Duration("peer_timeout", defaultPeerTimeout); err != nil {
+		return config, err
+	}
+	if config.Interface, err = s.controlInterface(); err != nil {
+		return config, err
+	}
+	config.Ports, err = s.option("control_ports").Range("control_ports")
+	return config, err
+}
+
 func (s *settings) controlInterface() (*net.Interface, error) {
 	name := s.get("DOORBELL_CONTROL_INTERFACE")
 	if name == "" {
