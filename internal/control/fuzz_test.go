@@ -90,10 +90,10 @@ func unconnected(rank int, h Handler) *Mesh {
 
 // One stream is read in each way: by a rank that has joined, by one that is joining, and by a client.
 func FuzzControlFrames(f *testing.F) {
-	welcome, _ := binary.Append(nil, binary.LittleEndian, greeting{7, 1, time.Second})
+	body, _ := binary.Append(nil, binary.LittleEndian, welcome{7, 1, time.Second})
 	entry := appendFrame(nil, frameEntry, []byte(":1\x00card"))
 	f.Add(slices.Concat(appendFrame(nil, frameJob, []byte("12345678")), entry, entry, entry), uint8(0))
-	f.Add(append(appendFrame(nil, frameJob, welcome), entry...), uint8(0))
+	f.Add(append(appendFrame(nil, frameJob, body), entry...), uint8(0))
 	f.Add(appendFrame(nil, frameAbort, []byte("why")), uint8(0))
 	f.Add(slices.Concat(appendFrame(nil, frameMessage, []byte("note")), appendFrame(nil, frameLost, []byte("\x02\x00\x00\x00\x01why")),
 		appendFrame(nil, frameRelease, nil), appendFrame(nil, frameGoodbye, nil)), uint8(1))
@@ -147,10 +147,10 @@ func checkTable(t *testing.T, stream []byte) {
 // checkWelcome lets a client accept only what a server could have written.
 func checkWelcome(t *testing.T, stream []byte) {
 	m := unconnected(0, nil)
-	if m.greet(recital{rest: bytes.NewReader(stream)}) != nil {
+	if m.awaitWelcome(recital{rest: bytes.NewReader(stream)}) != nil {
 		return
 	}
-	body, _ := binary.Append(nil, binary.LittleEndian, greeting{m.Job, uint32(m.Rank), m.Timeout})
+	body, _ := binary.Append(nil, binary.LittleEndian, welcome{m.Job, uint32(m.Rank), m.Timeout})
 	if m.Rank < 1 || m.Rank >= MaxRanks || m.Timeout/beats <= 0 || !bytes.HasPrefix(stream, appendFrame(appendFrame(nil, frameJob, body), frameEntry, m.Cards[0])) {
 		t.Errorf("it became rank %d, with a timeout of %v and the card %q", m.Rank, m.Timeout, m.Cards[0])
 	}

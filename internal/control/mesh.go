@@ -96,7 +96,7 @@ func (m *Mesh) Start(h Handler) {
 	if m.listener != nil {
 		m.listen(m.listener, func(int) bool { return true }, func(rank int, c net.Conn) {
 			if m.service() {
-				m.welcome(c)
+				m.sendWelcome(c)
 				return
 			}
 			m.mu.Lock()

@@ -34,9 +34,9 @@ type Admitter interface {
 	Admit(rank int, card []byte) error
 }
 
-// greeting is the body of a server's frameJob. Its timeout holds for both, or
+// welcome is the body of a server's frameJob. Its timeout holds for both, or
 // one's heartbeats could be too rare for the other.
-type greeting struct {
+type welcome struct {
 	Job     uint64
 	Rank    uint32
 	Timeout time.Duration
@@ -61,7 +61,8 @@ func Listen(ctx context.Context, config Config, address string) (*Mesh, error) {
 // Addr returns where a server listens.
 func (m *Mesh) Addr() net.Addr { return m.listener.Addr() }
 
-func (m *Mesh) welcome(c net.Conn) {
+// sendWelcome gives a rank to a client that has proved itself, or tells it why it has none.
+func (m *Mesh) sendWelcome(c net.Conn) {
 	_ = c.SetDeadline(time.Now().Add(strangerTime))
 	kind, card, err := readFrame(c)
 	m.mu.Lock()
@@ -85,7 +86,7 @@ func (m *Mesh) welcome(c net.Conn) {
 	p := &peer{rank: rank}
 	m.peers[rank] = p
 	m.attach(p, c)
-	body, _ := binary.Append(nil, binary.LittleEndian, greeting{m.Job, uint32(rank), m.Timeout}) // its size is fixed
+	body, _ := binary.Append(nil, binary.LittleEndian, welcome{m.Job, uint32(rank), m.Timeout}) // its size is fixed
 	m.queue(p, appendFrame(appendFrame(nil, frameJob, body), frameEntry, m.Card))
 }
 
@@ -108,7 +109,7 @@ func Dial(ctx context.Context, config Config, address string) (*Mesh, error) {
 	c, err := m.dial(ctx, 0, address)
 	if err == nil {
 		stop := context.AfterFunc(ctx, func() { _ = c.Close() })
-		if err = m.greet(c); !stop() {
+		if err = m.awaitWelcome(c); !stop() {
 			err = ctx.Err()
 		}
 	}
@@ -120,20 +121,21 @@ func Dial(ctx context.Context, config Config, address string) (*Mesh, error) {
 	return m, nil
 }
 
-func (m *Mesh) greet(c net.Conn) error {
+// awaitWelcome is the client's side of sendWelcome.
+func (m *Mesh) awaitWelcome(c net.Conn) error {
 	_ = c.SetDeadline(time.Now().Add(m.Timeout))
 	defer c.SetDeadline(time.Time{}) //nolint:errcheck // a failure shows at the next read
 	if _, err := c.Write(appendFrame(nil, frameEntry, m.Card)); err != nil {
 		return err
 	}
-	var g greeting
+	var w welcome
 	kind, body, err := readFrame(c)
 	if err != nil {
 		return fmt.Errorf("%w: %w", hal.ErrPeerLost, err)
 	} else if kind == frameAbort {
 		return fmt.Errorf("%w: the server says %q", hal.ErrUnusable, body)
 	}
-	if n, err := binary.Decode(body, binary.LittleEndian, &g); err != nil || n != len(body) || kind != frameJob || g.Rank == 0 || g.Rank >= MaxRanks || g.Timeout < beats {
+	if n, err := binary.Decode(body, binary.LittleEndian, &w); err != nil || n != len(body) || kind != frameJob || w.Rank == 0 || w.Rank >= MaxRanks || w.Timeout < beats {
 		return errWelcome
 	}
 	if kind, body, err = readFrame(c); err != nil {
@@ -141,7 +143,7 @@ func (m *Mesh) greet(c net.Conn) error {
 	} else if kind != frameEntry {
 		return errWelcome
 	}
-	m.Job, m.Rank, m.Timeout, m.Cards = g.Job, int(g.Rank), g.Timeout, [][]byte{body}
+	m.Job, m.Rank, m.Timeout, m.Cards = w.Job, int(w.Rank), w.Timeout, [][]byte{body}
 	return nil
 }
 
