@@ -56,6 +56,12 @@ func resolve(host string) net.IP {
 	return net.IPv4zero
 }
 
+// self is whom a caller must ask for to reach this rank of a job.
+func (m *Mesh) self() identity { return identity{To: uint32(m.Rank), Size: uint32(m.Size), Job: m.Job} }
+
+// isMaster reports whether this is rank 0 of a job, which relays deaths and releases the ranks that linger.
+func (m *Mesh) isMaster() bool { return m.Rank == 0 && m.Size > 0 }
+
 func (m *Mesh) master() string { return net.JoinHostPort(m.MasterHost, m.MasterPort) }
 
 func (m *Mesh) listenAsMaster(ctx context.Context) (net.Listener, error) {
@@ -92,7 +98,7 @@ func (m *Mesh) host(ctx context.Context) error {
 		free, taken[rank] = !taken[rank], true
 		return free
 	}
-	m.listen(listener, take, func(rank int, c net.Conn) {
+	m.listen(listener, m.self(), take, func(rank int, c net.Conn) {
 		_ = c.SetReadDeadline(time.Now().Add(m.Timeout))
 		kind, entry, err := readFrame(c)
 		_ = c.SetReadDeadline(time.Time{})
@@ -192,8 +198,25 @@ func (m *Mesh) listenForPeers(local *net.TCPAddr) (bind *net.TCPAddr, err error)
 	} else if local.IP.IsLoopback() && !loopbackOnly(m.MasterHost) {
 		bind = new(net.TCPAddr)
 	}
+	m.accept = m.acceptPeers
 	m.listener, err = m.listenWithin(bind)
 	return bind, err
+}
+
+func (m *Mesh) acceptPeers() {
+	m.listen(m.listener, m.self(), anyRank, func(rank int, c net.Conn) {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		m.attach(m.peer(rank), c)
+	})
+}
+
+// addressOf returns where a rank listens. One that gave only a port is on the master's host.
+func (m *Mesh) addressOf(rank int) string {
+	if port, ok := strings.CutPrefix(m.addresses[rank], ":"); ok {
+		return net.JoinHostPort(m.MasterHost, port)
+	}
+	return m.addresses[rank]
 }
 
 // listenWithin sets the port of bind to one that is allowed and free.

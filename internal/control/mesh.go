@@ -11,7 +11,6 @@ import (
 	"errors"
 	"log/slog"
 	"net"
-	"strings"
 	"sync"
 	"time"
 
@@ -54,6 +53,7 @@ type Mesh struct {
 
 	addresses []string
 	listener  net.Listener // nil on a job's rank 0
+	accept    func()       // starts to admit callers at listener
 	handler   Handler
 	ctx       context.Context
 	stop      context.CancelFunc
@@ -94,27 +94,17 @@ func (m *Mesh) Start(h Handler) {
 		m.serve(p, p.conns[0])
 	}
 	if m.listener != nil {
-		m.listen(m.listener, func(int) bool { return true }, func(rank int, c net.Conn) {
-			if m.service() {
-				m.sendWelcome(c)
-				return
-			}
-			m.mu.Lock()
-			defer m.mu.Unlock()
-			m.attach(m.peer(rank), c)
-		})
+		m.accept()
 	}
 	if m.Size != 1 {
 		m.routines.Go(m.beat)
 	}
 }
 
-// listen admits callers until the listener is closed.
-func (m *Mesh) listen(listener net.Listener, take func(rank int) bool, admitted func(rank int, c net.Conn)) {
-	self := identity{To: uint32(m.Rank), Size: uint32(m.Size), Job: m.Job}
-	if m.service() {
-		self = identity{}
-	}
+func anyRank(int) bool { return true }
+
+// listen admits the callers that ask for self, until the listener is closed.
+func (m *Mesh) listen(listener net.Listener, self identity, take func(rank int) bool, admitted func(rank int, c net.Conn)) {
 	strangers := make(chan struct{}, maxStrangers)
 	m.routines.Go(func() {
 		for {
@@ -148,9 +138,6 @@ func (m *Mesh) listen(listener net.Listener, take func(rank int) bool, admitted 
 
 // dial connects to a rank and proves who this is.
 func (m *Mesh) dial(ctx context.Context, rank int, address string) (net.Conn, error) {
-	if strings.HasPrefix(address, ":") && !m.service() {
-		address = net.JoinHostPort(m.MasterHost, address[1:])
-	}
 	c, err := (&net.Dialer{Timeout: m.Timeout}).DialContext(ctx, "tcp", address)
 	if err != nil {
 		return nil, err

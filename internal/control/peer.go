@@ -39,9 +39,10 @@ type peer struct {
 	watched  bool // it is a client that is lost, but whose process may still run
 }
 
+// peer takes a rank for lost if it is not connected and has no address to dial, as none has in a service.
 func (m *Mesh) peer(rank int) *peer {
 	if m.peers[rank] == nil {
-		if m.service() {
+		if rank < 0 || rank >= len(m.addresses) {
 			return &peer{rank: rank, lost: true}
 		}
 		m.peers[rank] = &peer{rank: rank}
@@ -89,7 +90,7 @@ func (m *Mesh) write(p *peer) {
 	defer m.mu.Unlock()
 	if len(p.conns) == 0 && !p.lost {
 		m.mu.Unlock()
-		c, err := m.dial(m.ctx, p.rank, m.addresses[p.rank])
+		c, err := m.dial(m.ctx, p.rank, m.addressOf(p.rank))
 		m.mu.Lock()
 		if err == nil {
 			m.attach(p, c)
@@ -177,7 +178,7 @@ func (m *Mesh) heard(p *peer, kind byte, body []byte) error {
 	case kind == frameMessage, kind == frameHeartbeat:
 	case kind == frameGoodbye:
 		return errLeft
-	case kind == frameFinished && m.Rank == 0 && !m.service():
+	case kind == frameFinished && m.isMaster():
 		m.count(p)
 	case kind == frameRelease && p.rank == 0:
 		m.release()
@@ -212,7 +213,7 @@ func (m *Mesh) lose(p *peer, reason error, died bool) {
 	if p.lost {
 		return
 	}
-	if p.lost, p.outbox = true, nil; m.service() {
+	if p.lost, p.outbox = true, nil; m.Size == 0 {
 		reason = m.dismiss(p, reason)
 	}
 	for i := 0; i < len(p.conns) && !p.watched; i++ {
@@ -226,7 +227,7 @@ func (m *Mesh) lose(p *peer, reason error, died bool) {
 	if p.rank == 0 {
 		m.release()
 	}
-	if m.Rank != 0 || m.service() {
+	if !m.isMaster() {
 		return
 	}
 	if m.count(p); died || !m.isReleased() {

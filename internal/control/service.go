@@ -42,8 +42,6 @@ type welcome struct {
 	Timeout time.Duration
 }
 
-func (m *Mesh) service() bool { return m.Size == 0 }
-
 // Listen makes a server, which admits clients from Start on.
 func Listen(ctx context.Context, config Config, address string) (*Mesh, error) {
 	m, err := newMesh(config)
@@ -55,6 +53,7 @@ func Listen(ctx context.Context, config Config, address string) (*Mesh, error) {
 		return nil, err
 	}
 	m.Job, m.Cards = newJobID(), [][]byte{config.Card}
+	m.accept = func() { m.listen(m.listener, identity{}, anyRank, func(_ int, c net.Conn) { m.sendWelcome(c) }) }
 	return m, nil
 }
 
