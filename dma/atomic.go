@@ -38,6 +38,11 @@ func (a *Atomic) size() int {
 	return 8
 }
 
+// native reports whether it is one of the two that a NIC has.
+func (a *Atomic) native() bool {
+	return a.size() == 8 && (a.Op == AtomicAdd || a.Op == AtomicCompareSwap)
+}
+
 func (a *Atomic) valid() bool {
 	return a.Op <= AtomicCompareSwap && (a.Bits == 0 || a.Bits == 32 || a.Bits == 64)
 }
@@ -127,13 +132,13 @@ func (op *operation) launchAtomic(remote *hal.Remote) {
 	switch {
 	case t.part.access != hal.DeviceAtomics:
 		d.Op, d.Data, d.Reply = hal.OpServe, appendAtomic(op.asked[:0], a, op.offset), op.answer[:]
-	case a.Op == AtomicAdd && a.size() == 8:
-		d.Op, d.Operand = hal.OpFetchAdd, a.Operand
-	case a.Op == AtomicCompareSwap && a.size() == 8:
-		d.Op, d.Operand, d.Compare = hal.OpCompareSwap, a.Operand, a.Compare
-	default: // a NIC has only those two, so the rest guess the word until they are right
+	case !a.native(): // guess the word until the guess is right
 		d.Op = hal.OpCompareSwap
 		d.Operand, _ = op.within(0)
+	case a.Op == AtomicAdd:
+		d.Op, d.Operand = hal.OpFetchAdd, a.Operand
+	default:
+		d.Op, d.Operand, d.Compare = hal.OpCompareSwap, a.Operand, a.Compare
 	}
 	op.submit()
 }
@@ -192,7 +197,7 @@ func (op *operation) atomicAnswered(value uint64) {
 		return
 	}
 	next, old := op.within(value)
-	if native := a.size() == 8 && (a.Op == AtomicAdd || a.Op == AtomicCompareSwap); native || value == d.Compare || next == value {
+	if a.native() || value == d.Compare || next == value {
 		op.finish(old, nil)
 		return
 	}
