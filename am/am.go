@@ -25,8 +25,8 @@ const (
 	maxStreams = 1 << 16 // streams open from one endpoint to another
 	MaxBacklog = 1 << 17 // sends that wait on one stream
 
-	// MaxPrefix bounds the header of a message on a stream.
-	MaxPrefix = hal.MaxHeader - offerSize
+	// maxPrefix bounds the header of a message on a stream.
+	maxPrefix = hal.MaxHeader - offerSize
 )
 
 // A frame's immediate value is its kind, the number that the sender gave the stream,
@@ -147,7 +147,7 @@ func (p *peer) receive(kind, number uint32, header int, data []byte) error {
 	switch {
 	case kind == frameBrief && p.replies.Len() <= maxReplies:
 		return p.fromSender(kind, number, header, data)
-	case kind > frameNotFound || header > MaxPrefix || p.replies.Len() > maxReplies:
+	case kind > frameNotFound || header > maxPrefix || p.replies.Len() > maxReplies:
 		return protocolError("frame %d with a header of %d bytes, and %d replies unread", kind, header, p.replies.Len())
 	case kind < frameAccept:
 		return p.fromSender(kind, number, header, data)

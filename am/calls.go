@@ -250,7 +250,7 @@ func (a *answers) take(from *events.Endpoint, header, data []byte) {
 const MaxReply = 1 << 30
 
 func (a *answers) Arrived(in *Inbound) {
-	data, whole := in.Held()
+	data, whole := in.whole()
 	switch c := a.find(in.From(), in.Header); {
 	case whole || c == nil || c.reply == nil:
 		if whole || c != nil {

@@ -152,7 +152,7 @@ func (t *target) Withdrawn(in *Inbound, _ error) {
 
 // deliver runs the handler of a message that is held whole, or is only offered.
 func (h *Handlers) deliver(in *Inbound, handler Handler) {
-	data, whole := in.Held()
+	data, whole := in.whole()
 	m := h.lend(in.From(), in.Header, data)
 	if whole {
 		m.landLent(m.run(handler))

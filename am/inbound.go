@@ -67,8 +67,8 @@ func (s *source) newInbound(header []byte, size int) *Inbound {
 // From returns who sent the message.
 func (m *Inbound) From() *events.Endpoint { return &m.source.origin }
 
-// Held returns the data, if all of it has come and is held.
-func (m *Inbound) Held() ([]byte, bool) { return m.held[:m.filled], m.complete }
+// whole returns the data, if all of it has come and is held.
+func (m *Inbound) whole() ([]byte, bool) { return m.held[:m.filled], m.complete }
 
 func (m *Inbound) announce() {
 	m.announced = true

@@ -40,7 +40,7 @@ func (c *Context) Register(buf []byte, access int) (MR, error) {
 	if mr == nil && errors.Is(errno, unix.EFAULT) && access&LocalWrite != 0 {
 		return MR{}, fmt.Errorf("registering %d bytes: %w; a NIC cannot write to a read-only mapping, nor from Linux 6.5 to a shared one of a file on disk", len(buf), failed("ibv_reg_mr", errno))
 	} else if mr == nil {
-		return MR{}, fmt.Errorf("registering %d bytes: %w", len(buf), Explain(failed("ibv_reg_mr", errno)))
+		return MR{}, fmt.Errorf("registering %d bytes: %w", len(buf), explain(failed("ibv_reg_mr", errno)))
 	}
 	return MR{uint32(mr.lkey), uint32(mr.rkey), mr}, nil
 }
@@ -48,8 +48,8 @@ func (c *Context) Register(buf []byte, access int) (MR, error) {
 // Deregister ends the registration.
 func (m MR) Deregister() error { return check("ibv_dereg_mr", C.db_dereg_mr(m.mr)) }
 
-// Explain names the limit on locked memory, if that can be the cause of err.
-func Explain(err error) error {
+// explain names the limit on locked memory, if that can be the cause of err.
+func explain(err error) error {
 	var limit unix.Rlimit
 	if !errors.Is(err, unix.ENOMEM) && !errors.Is(err, unix.EPERM) ||
 		unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur == unix.RLIM_INFINITY {

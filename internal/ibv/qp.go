@@ -24,7 +24,7 @@ func (q *Queues) NewQP(depth, inline int) (*QP, error) {
 	}
 	qp, errno := C.db_create_qp(q.context.pd, &attr)
 	if qp == nil {
-		return nil, Explain(failed("ibv_create_qp", errno))
+		return nil, explain(failed("ibv_create_qp", errno))
 	}
 	return &QP{Number: uint32(qp.qp_num), Inline: int(attr.cap.max_inline_data), qp: qp}, nil
 }

@@ -53,7 +53,7 @@ func (c *Context) NewQueues(completions int, wake func()) (_ *Queues, err error)
 	q := &Queues{context: c, io: new(buffers)}
 	defer func() {
 		if err != nil {
-			err = errors.Join(Explain(err), q.Close())
+			err = errors.Join(explain(err), q.Close())
 		}
 	}()
 	var errno error
@@ -111,7 +111,7 @@ func (q *Queues) Reserve(n int) error {
 		return nil
 	}
 	if err := check("ibv_resize_cq", C.db_resize_cq(q.cq, C.int(min(limit, max(n, 2*int(q.cq.cqe)))))); err != nil {
-		return fmt.Errorf("a completion queue of %d entries cannot grow; raise DOORBELL_CONNECTIONS: %w", q.cq.cqe, Explain(err))
+		return fmt.Errorf("a completion queue of %d entries cannot grow; raise DOORBELL_CONNECTIONS: %w", q.cq.cqe, explain(err))
 	}
 	return nil
 }

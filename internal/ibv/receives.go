@@ -27,7 +27,7 @@ func (q *Queues) Share(count int) (errno error) {
 	depth := min(2*count, q.context.Attr.MaxReceives) // a buffer that Replace gives up may keep its place
 	attr := C.struct_db_srq_init_attr{attr: C.struct_db_srq_attr{max_wr: C.uint32_t(depth), max_sge: 1}}
 	if q.srq, errno = C.db_create_srq(q.context.pd, &attr); q.srq == nil {
-		return Explain(failed("ibv_create_srq", errno))
+		return explain(failed("ibv_create_srq", errno))
 	}
 	return nil
 }

@@ -37,11 +37,11 @@ func CardOn(address string) Card {
 	if !pciAddress.MatchString(address) {
 		return Card{}
 	}
-	return CardAt(filepath.Join(Live, "bus/pci/devices", address))
+	return cardAt(filepath.Join(Live, "bus/pci/devices", address))
 }
 
-// CardAt reads the folder that a device's link "device" leads to. A copy of it has no links, but says the same in uevent.
-func CardAt(dir string) (c Card) {
+// cardAt reads the folder that a device's link "device" leads to. A copy of it has no links, but says the same in uevent.
+func cardAt(dir string) (c Card) {
 	dir, err := filepath.EvalSymlinks(dir)
 	if err != nil {
 		return c

@@ -23,7 +23,7 @@ type Interface struct {
 func Interfaces(root string) (all []Interface) {
 	for _, name := range folders(root, netClass) {
 		dir := filepath.Join(root, netClass, name)
-		i := Interface{Name: name, MAC: read(dir, "address"), MTU: number(dir, "mtu"), RateGbps: InterfaceRate(root, name), Card: CardAt(filepath.Join(dir, "device"))}
+		i := Interface{Name: name, MAC: read(dir, "address"), MTU: number(dir, "mtu"), RateGbps: InterfaceRate(root, name), Card: cardAt(filepath.Join(dir, "device"))}
 		switch read(dir, "operstate") {
 		case "":
 		case "up", "unknown": // which is what loopback says

@@ -150,7 +150,7 @@ func (d RDMADevice) Identity() (firmware, model, guid string) {
 }
 
 // Card returns the hardware that the device is part of.
-func (d RDMADevice) Card() Card { return CardAt(filepath.Join(d.dir, "device")) }
+func (d RDMADevice) Card() Card { return cardAt(filepath.Join(d.dir, "device")) }
 
 // near takes a mask of CPUs: groups of hexadecimal digits, the highest first.
 func near(mask string) bool {

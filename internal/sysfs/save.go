@@ -44,7 +44,7 @@ func Save(root, to string) (err error) {
 			for _, queue := range names(from, "queues") {
 				err = cmp.Or(err, os.MkdirAll(filepath.Join(to, "queues", queue), 0o777))
 			}
-			if card := CardAt(filepath.Join(from, "device")); card.dir != "" && class != verbsClass {
+			if card := cardAt(filepath.Join(from, "device")); card.dir != "" && class != verbsClass {
 				copyAll(card.dir, filepath.Join(to, "device"), saved[""])
 				write(filepath.Join(to, "device/uevent"), fmt.Sprintf("DRIVER=%s\nPCI_SLOT_NAME=%s", card.Driver, card.Address))
 			}
