@@ -148,12 +148,12 @@ func TestSizesAsPeopleTypeThem(t *testing.T) {
 			t.Errorf("%q is %v, %v", text, c, err)
 		}
 	}
-	for text, want := range map[string]string{"0..4": "[0 1 2 4]", "1K - 3k": "[1024 2048 3072]", "8..8": "[8]"} {
+	for text, want := range map[string]string{"0..4": "[0 1 2 4]", "1K - 3k": "[1024 2048 3072]", "8..8": "[8]", "1.5k..1.5KiB": "[1536]", "8.0": "[8]"} {
 		if sizes, err := parseSizes(text); err != nil || fmt.Sprint(sizes) != want {
 			t.Errorf("%q is %v, %v", text, sizes, err)
 		}
 	}
-	for _, text := range []string{"put-bw/8..4", "put-bw/8..", "put-bw/", "put-bw/-1", "put-bw/2g", "put-bw/1e99", "barrier/8"} {
+	for _, text := range []string{"put-bw/8..4", "put-bw/8..", "put-bw/", "put-bw/-1", "put-bw/2g", "put-bw/1e99", "put-bw/1.5", "put-bw/0.5 B", "put-bw/1..2.5", "barrier/8"} {
 		if c, err := parseCases(text, nil); err == nil {
 			t.Errorf("%q is %v", text, c)
 		}

@@ -14,10 +14,13 @@ import (
 const maxSize = 1 << 30
 
 // parseSize reads k, M and G, with or without a B, as powers of 1,024, as the tools of this field do.
+// Only a size with one of those may have a fraction.
 func parseSize(text string) (int, error) {
 	unit := strings.TrimSuffix(strings.ToLower(strings.TrimSpace(text)), "b")
 	if strings.HasSuffix(unit, "k") || strings.HasSuffix(unit, "m") || strings.HasSuffix(unit, "g") {
 		unit += "i"
+	} else if _, fraction, _ := strings.Cut(unit, "."); strings.ContainsAny(fraction, "123456789") && !strings.HasSuffix(unit, "i") {
+		return 0, fmt.Errorf("%q is no whole number of bytes; a size is such as 65536, 64k or 1.5M", text)
 	}
 	n, err := humanize.ParseBytes(unit)
 	if err != nil || n > maxSize {
