@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"net"
 	"os/exec"
 	"slices"
 	"strings"
@@ -111,7 +112,11 @@ func TestCommand(t *testing.T) {
 	})
 
 	t.Run("mistakes", func(t *testing.T) {
+		taken := Must(net.Listen("tcp", "127.0.0.1:0"))
+		defer taken.Close()
+		onTaken := "check --listen " + taken.Addr().String()
 		for args, want := range map[string]string{
+			onTaken:                      "address already in use",
 			"check --backend nonesuch":   "this program has shm",
 			"check --device \x1b[31m":    `\x1b[31m`,
 			"bench --case nonesuch":      "put-rate, put-bw",

@@ -18,6 +18,7 @@ import (
 
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/hal"
+	"github.com/doorbell/doorbell/internal/control"
 )
 
 // Two hosts make a job with no launcher: the one that listens is rank 0.
@@ -42,7 +43,7 @@ func splitAddress(address string) (host, port string, err error) {
 	return host, port, nil
 }
 
-// await makes up a token if there is none, and prints the command for the other host.
+// await makes up a token if there is none, and once it listens prints the command for the other host.
 func (f *jobFlags) await(cmd *cobra.Command, address string, options []doorbell.Option) (*doorbell.Job, error) {
 	host, port, err := splitAddress(address)
 	if err != nil {
@@ -64,9 +65,10 @@ func (f *jobFlags) await(cmd *cobra.Command, address string, options []doorbell.
 		options, secret = append(options, doorbell.WithToken(token)), "  DOORBELL_TOKEN="+token+" "
 	}
 	line := joined(" ", "hwprobe", cmd.Name(), hal.ShellWord(shown), flagWords("backend", backend), flagWords("device", device))
-	screenOf(cmd.ErrOrStderr()).printf("Waiting. On the other host, run:\n%s%s\n", secret, printable(line))
-
-	ctx, cancel := context.WithTimeout(cmd.Context(), listenTime)
+	ctx := control.OnListening(cmd.Context(), func() {
+		screenOf(cmd.ErrOrStderr()).printf("Waiting. On the other host, run:\n%s%s\n", secret, printable(line))
+	})
+	ctx, cancel := context.WithTimeout(ctx, listenTime)
 	defer cancel()
 	return doorbell.Join(ctx, append(options, doorbell.WithRank(0, 2, net.JoinHostPort(cmp.Or(host, "0.0.0.0"), port)))...)
 }

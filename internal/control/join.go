@@ -36,6 +36,13 @@ func Join(ctx context.Context, config Config) (*Mesh, error) {
 	return m, nil
 }
 
+type listeningKey struct{}
+
+// OnListening returns a context under which Join, on rank 0, calls f once the other ranks can come.
+func OnListening(ctx context.Context, f func()) context.Context {
+	return context.WithValue(ctx, listeningKey{}, f)
+}
+
 func newJobID() uint64 {
 	var b [8]byte
 	_, _ = rand.Read(b[:]) // never fails
@@ -88,6 +95,9 @@ func (m *Mesh) host(ctx context.Context) error {
 		return fmt.Errorf("rank 0 cannot listen for the other ranks: %w", err)
 	}
 	defer listener.Close()
+	if listening, ok := ctx.Value(listeningKey{}).(func()); ok {
+		listening()
+	}
 
 	entries := make([][]byte, m.Size)
 	entries[0] = append([]byte{0}, m.Card...)
