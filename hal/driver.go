@@ -45,6 +45,9 @@ type DriverInfo struct {
 	Exclusive bool
 
 	Options []Option
+
+	// Codes lists the codes of its findings that are not among hwprobe's own, so that a user can ignore them.
+	Codes []string
 }
 
 // DeviceInfo describes a device.

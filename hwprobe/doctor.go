@@ -78,6 +78,7 @@ func doctorCommand() *cobra.Command {
 	cmd.Flags().StringSliceVar(&f.ignored, "ignore", nil, "leave out the findings with these codes")
 	timeFlag(cmd, &f.interval, "interval", time.Second, "how long to watch the error counters")
 	complete(cmd, "backend", backendNames)
+	complete(cmd, "ignore", findingCodes)
 	return cmd
 }
 
@@ -90,7 +91,7 @@ type examination struct {
 
 // add takes f as a note unless it counts.
 func (e *examination) add(device, backend string, f hal.Finding, counts bool) {
-	if slices.ContainsFunc(e.ignored, func(code string) bool { return strings.EqualFold(strings.TrimSpace(code), f.Code) }) {
+	if slices.Contains(e.ignored, f.Code) {
 		return
 	}
 	level := note
@@ -114,6 +115,10 @@ func (e *examination) add(device, backend string, f hal.Finding, counts bool) {
 
 // examine returns the findings, the worst first. On this host, what a job would be told to use counts as named.
 func (f *doctorFlags) examine(names []string) ([]*finding, error) {
+	ignored, err := lookUpCodes(f.ignored)
+	if err != nil {
+		return nil, err
+	}
 	inv, err := survey(f.tree)
 	if err != nil {
 		return nil, err
@@ -141,7 +146,7 @@ func (f *doctorFlags) examine(names []string) ([]*finding, error) {
 		return nil, err
 	}
 
-	e := &examination{ignored: f.ignored, found: []*finding{}, byText: make(map[[3]string]*finding)}
+	e := &examination{ignored: ignored, found: []*finding{}, byText: make(map[[3]string]*finding)}
 	needed := inv.examineBackends(e, backends, devices, len(names) > 0)
 	rdmaCards := make(map[string]bool)
 	for _, d := range devices {

@@ -12,6 +12,36 @@ import (
 	"github.com/doorbell/doorbell/internal/roce"
 )
 
+// ownCodes are those of hwprobe and of this module's backends.
+var ownCodes = []string{
+	"errors-rising", "memlock", "mtu", "no-address", "no-device", "no-device-file", "no-gid", "no-library", "no-proc",
+	"no-provider", "no-rights", "no-xdp", "pci-link", "port-down", "setting", "unsupported", "unusable", "xdp-program",
+}
+
+// findingCodes returns every code that this program knows, sorted.
+func findingCodes() []string {
+	codes := slices.Clone(ownCodes)
+	for _, driver := range hal.Drivers() {
+		codes = append(codes, driver.Info().Codes...)
+	}
+	slices.Sort(codes)
+	return slices.Compact(codes)
+}
+
+// lookUpCodes returns the codes of those names, in any letter case.
+func lookUpCodes(names []string) (codes []string, err error) {
+	all := findingCodes()
+	for _, name := range names {
+		name = strings.TrimSpace(name)
+		if i := slices.IndexFunc(all, func(code string) bool { return strings.EqualFold(code, name) }); i >= 0 {
+			codes = append(codes, all[i])
+		} else if name != "" {
+			return nil, fmt.Errorf("--ignore: no finding has the code %q; there are %s", name, strings.Join(all, ", "))
+		}
+	}
+	return codes, nil
+}
+
 // These are the findings that hold for a device under any backend. Each backend adds its own.
 
 func (d *device) slowLink() []hal.Finding {

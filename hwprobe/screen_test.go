@@ -57,6 +57,7 @@ func TestCompletions(t *testing.T) {
 	tree := newTree(t, nil)
 	for args, want := range map[string]string{
 		"show --sysfs " + tree: "mlx5_0 eth7", "bench --case": "put-rate put-bw", "check --backend": "shm verbs", "bench --device": " lo ", "": "doctor",
+		"doctor --ignore": "acme-fan errors-rising",
 	} {
 		if got := words(probe(append(strings.Fields("__complete "+args), "")...)); !strings.Contains(got, want) {
 			t.Errorf("after %q it offers %s", args, got)
