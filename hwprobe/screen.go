@@ -69,6 +69,27 @@ func (s *screen) say(label, text string) {
 	s.printf("%s%s\n", s.paint(label), s.fold(printable(text), len(label), len(label)))
 }
 
+// record writes a line of fields that are safe already, but for the empty ones. It folds
+// only between fields, and keeps the column of the first one clear.
+func (s *screen) record(fields []string) {
+	var text strings.Builder
+	text.WriteString(fields[0])
+	hang := len(fields[0])
+	column := hang
+	for _, field := range fields[1:] {
+		if field == "" {
+			continue
+		}
+		if s.width > 0 && column > hang && column+1+len(field) > s.width {
+			text.WriteString("\n" + strings.Repeat(" ", hang))
+			column = hang
+		}
+		text.WriteString(" " + field)
+		column += 1 + len(field)
+	}
+	s.printf("%s\n", &text)
+}
+
 // table aligns rows of any text. A row's last cell may be as long as it likes.
 func (s *screen) table(rows [][]string) {
 	var widths []int

@@ -8,9 +8,12 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"slices"
+	"strings"
 	"syscall"
 	"time"
 
+	"github.com/dustin/go-humanize/english"
 	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
 	"github.com/spf13/cobra"
@@ -58,6 +61,7 @@ func (f *traceFlags) run(ctx context.Context, in io.Reader, out, messages io.Wri
 	var shown, other uint
 	var missed int
 	var file *captureWriter
+	s := screenOf(out)
 	take := func(frame captured) (err error) {
 		if missed += frame.Missed; len(frame.Data) == 0 && f.read == "" {
 			return nil
@@ -69,7 +73,8 @@ func (f *traceFlags) run(ctx context.Context, in io.Reader, out, messages io.Wri
 		} else if f.json {
 			err = printJSON(out, p)
 		} else {
-			_, err = fmt.Fprintln(out, p)
+			s.record(p.fields())
+			err = s.err
 		}
 		if shown++; err == nil && shown == f.count {
 			return errEnough
@@ -93,7 +98,7 @@ func (f *traceFlags) run(ctx context.Context, in io.Reader, out, messages io.Wri
 	if err != nil && !errors.Is(err, errEnough) && !errors.Is(err, context.Canceled) {
 		return err
 	}
-	fmt.Fprintf(messages, "%d packets; %d missed; %d not RoCEv2.\n", shown, missed, other)
+	fmt.Fprintf(messages, "%s; %d missed; %d not RoCEv2.\n", english.Plural(int(shown), "packet", ""), missed, other)
 	return nil
 }
 
@@ -109,10 +114,14 @@ type tracedPacket struct {
 	Summary string    `json:"summary"`
 	Fault   *string   `json:"fault"`
 	Missed  int       `json:"missed"`
+
+	headers []string // the parts of Summary
 }
 
-func (p *tracedPacket) String() string {
-	return joined(" ", p.Time.Format("15:04:05.000000"), p.From, ">", p.To, text("vlan %d", p.VLAN), p.Summary, text("%s", p.Fault), text("(after %d missed)", known(p.Missed)))
+// fields returns the parts of its line. Those that it lacks are empty.
+func (p *tracedPacket) fields() []string {
+	return slices.Concat([]string{p.Time.Format("15:04:05.000000"), p.From, "> " + p.To, text("vlan %d", p.VLAN)},
+		p.headers, []string{text("%s", p.Fault), text("(after %d missed)", known(p.Missed))})
 }
 
 // describeFrame returns nil if the frame is not for RoCEv2's port.
@@ -134,7 +143,8 @@ func describeFrame(f captured) *tracedPacket {
 		p.Fault = new("MALFORMED")
 		return p
 	}
-	p.Opcode, p.QP, p.PSN, p.Summary = new(r.Opcode.String()), &r.QP, &r.PSN, r.String()
+	p.headers = roce.Describe(&r.Packet)
+	p.Opcode, p.QP, p.PSN, p.Summary = new(r.Opcode.String()), &r.QP, &r.PSN, strings.Join(p.headers, " ")
 	if _, err := new(roce.Checker).Unwrap(data, new(roce.Packet)); f.cut > 0 {
 		p.Fault = new("(cut short)")
 	} else if f.link == layers.LinkTypeEthernet && errors.Is(err, roce.ErrICRC) {

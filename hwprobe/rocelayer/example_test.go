@@ -16,5 +16,5 @@ func Example() {
 	if r, ok := packet.Layer(rocelayer.LayerType).(*rocelayer.RoCE); ok {
 		fmt.Printf("%v: %s\n", r, r.Payload)
 	}
-	// Output: write qp 0x000011 psn 7 addr 0x1000 rkey 0xabcd length 2 2 B ack-request: hi
+	// Output: write qp 0x000011 psn 7 addr 0x1000 rkey 0xabcd length 2 payload 2 ack-request: hi
 }

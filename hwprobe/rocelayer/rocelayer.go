@@ -64,27 +64,4 @@ func decode(data []byte, builder gopacket.PacketBuilder) error {
 }
 
 // String describes the packet in one line, without the payload's bytes.
-func (r *RoCE) String() string {
-	var line strings.Builder
-	fmt.Fprintf(&line, "%v qp %#06x psn %d", r.Opcode, r.QP, r.PSN)
-	for _, part := range []struct {
-		there  bool
-		format string
-		args   []any
-	}{
-		{r.Opcode.Is(roce.HasRange | roce.HasOperands), " addr %#x rkey %#x", []any{r.Addr, r.RKey}},
-		{r.Opcode.Is(roce.HasRange), " length %d", []any{r.Length}},
-		{r.Opcode.Is(roce.HasOperands), " operand %#x", []any{r.Operand}},
-		{r.Opcode == roce.CompareSwap, " compare %#x", []any{r.Compare}},
-		{r.Opcode.Is(roce.HasResult), " result %#x", []any{r.Operand}},
-		{r.Opcode.Is(roce.HasImm), " imm %#x", []any{r.Imm}},
-		{!r.Syndrome.OK(), " NAK: %v", []any{r.Syndrome}},
-		{len(r.Payload) > 0, " %d B", []any{len(r.Payload)}},
-		{r.AckReq, " ack-request", nil},
-	} {
-		if part.there {
-			fmt.Fprintf(&line, part.format, part.args...)
-		}
-	}
-	return line.String()
-}
+func (r *RoCE) String() string { return strings.Join(roce.Describe(&r.Packet), " ") }

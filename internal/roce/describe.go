@@ -1,0 +1,26 @@
+package roce
+
+import "fmt"
+
+// Describe returns the opcode of p and then each field that it has, with its name, for people to read.
+func Describe(p *Packet) []string {
+	fields := []string{p.Opcode.String()}
+	add := func(there bool, format string, value any) {
+		if there {
+			fields = append(fields, fmt.Sprintf(format, value))
+		}
+	}
+	add(true, "qp %#06x", p.QP)
+	add(true, "psn %d", p.PSN)
+	add(p.Opcode.Is(HasRange|HasOperands), "addr %#x", p.Addr)
+	add(p.Opcode.Is(HasRange|HasOperands), "rkey %#x", p.RKey)
+	add(p.Opcode.Is(HasRange), "length %d", p.Length)
+	add(p.Opcode.Is(HasOperands), "operand %#x", p.Operand)
+	add(p.Opcode == CompareSwap, "compare %#x", p.Compare)
+	add(p.Opcode.Is(HasResult), "result %#x", p.Operand)
+	add(p.Opcode.Is(HasImm), "imm %#x", p.Imm)
+	add(!p.Syndrome.OK(), "NAK: %v", p.Syndrome)
+	add(len(p.Payload) > 0, "payload %d", len(p.Payload))
+	add(p.AckReq, "%s", "ack-request")
+	return fields
+}
