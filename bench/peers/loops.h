@@ -121,6 +121,15 @@ static void send_pingpong(long n, int thread)
 	}
 }
 
+/* Rank 1 tells rank 0 that all has come. */
+static inline void answer(int thread)
+{
+	if (rank == 0)
+		MPI_Recv(NULL, 0, MPI_BYTE, 1, 1, comms[thread], MPI_STATUS_IGNORE);
+	else
+		MPI_Send(NULL, 0, MPI_BYTE, 0, 1, comms[thread]);
+}
+
 /* Like a queue's stream, it sends from one buffer and is answered once, at the end. */
 static void send_stream(long n, int thread)
 {
@@ -136,10 +145,7 @@ static void send_stream(long n, int thread)
 		}
 		MPI_Waitall(depth, requests, statuses);
 	}
-	if (rank == 0)
-		MPI_Recv(NULL, 0, MPI_BYTE, 1, 1, comms[thread], MPI_STATUS_IGNORE);
-	else
-		MPI_Send(NULL, 0, MPI_BYTE, 0, 1, comms[thread]);
+	answer(thread);
 }
 
 /* Each message of a window has its own buffer on both sides, and each window is answered. */
@@ -156,10 +162,7 @@ static void send_windows(long n, int thread)
 				MPI_Irecv(sink + at, size, MPI_BYTE, 0, 0, comms[thread], &requests[i]);
 		}
 		MPI_Waitall(depth, requests, statuses);
-		if (rank == 0)
-			MPI_Recv(NULL, 0, MPI_BYTE, 1, 1, comms[thread], MPI_STATUS_IGNORE);
-		else
-			MPI_Send(NULL, 0, MPI_BYTE, 0, 1, comms[thread]);
+		answer(thread);
 	}
 }
 
