@@ -1,6 +1,7 @@
 package doorbell
 
 import (
+	"github.com/doorbell/doorbell/dma"
 	"github.com/doorbell/doorbell/internal/kernel"
 	"github.com/doorbell/doorbell/internal/layout"
 )
@@ -38,4 +39,4 @@ func Strided(offset, block int, levels ...Level) Shape {
 func Pieces(pieces ...Piece) Shape { return layout.Pieces(pieces...) }
 
 // AsBytes returns the memory of a slice of numbers, with no copy.
-func AsBytes[T kernel.Number](s []T) []byte { return kernel.Bytes(s) }
+func AsBytes[T dma.Number](s []T) []byte { return kernel.Bytes(s) }

@@ -20,7 +20,7 @@ import (
 	"github.com/doorbell/doorbell/events"
 )
 
-// Memory is the regions and windows of one process.
+// Memory is the regions and windows of one process. Programs reach it through doorbell.Process and doorbell.Job.
 type Memory struct {
 	shared *events.Shared
 	worker *events.Worker // the one behind shared

@@ -129,47 +129,4 @@ func (r *Remote) Close() error {
 }
 
 // On returns the region as that Worker uses it.
-func (r *Remote) On(worker Owner) WorkerRemote { return WorkerRemote{r.w.On(worker), r.at} }
-
-// WorkerRemote is a peer's region as one Worker uses it. Each of its methods is
-// that of [WorkerWindow] without the rank.
-type WorkerRemote struct {
-	v  *WorkerWindow
-	at int
-}
-
-// Put is WorkerWindow.Put.
-func (r WorkerRemote) Put(offset int, data []byte, req *events.Request) error {
-	return r.v.Put(r.at, offset, data, req)
-}
-
-// PutEvent is WorkerWindow.PutEvent.
-func (r WorkerRemote) PutEvent(offset int, data []byte, event events.EventID, req *events.Request) error {
-	return r.v.PutEvent(r.at, offset, data, event, req)
-}
-
-// Get is WorkerWindow.Get.
-func (r WorkerRemote) Get(offset int, buf []byte, req *events.Request) error {
-	return r.v.Get(r.at, offset, buf, req)
-}
-
-// FetchAdd is WorkerWindow.FetchAdd.
-func (r WorkerRemote) FetchAdd(offset int, delta uint64, old *uint64, req *events.Request) error {
-	return r.v.FetchAdd(r.at, offset, delta, old, req)
-}
-
-// CompareSwap is WorkerWindow.CompareSwap.
-func (r WorkerRemote) CompareSwap(offset int, expected, value uint64, old *uint64, req *events.Request) error {
-	return r.v.CompareSwap(r.at, offset, expected, value, old, req)
-}
-
-// Atomic is WorkerWindow.Atomic.
-func (r WorkerRemote) Atomic(offset int, a Atomic, old *uint64, req *events.Request) error {
-	return r.v.Atomic(r.at, offset, a, old, req)
-}
-
-// Start is WorkerWindow.Start.
-func (r WorkerRemote) Start(t *Transfer, req *events.Request) error { return r.v.Start(r.at, t, req) }
-
-// Flush is WorkerWindow.Flush.
-func (r WorkerRemote) Flush(req *events.Request) error { return r.v.Flush(r.at, req) }
+func (r *Remote) On(worker Worker) WorkerRemote { return WorkerRemote{r.w.On(worker), r.at} }

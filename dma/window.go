@@ -161,19 +161,19 @@ func (w *Window) release() {
 	}
 }
 
-// Owner is a Worker, of package doorbell or of package events.
-type Owner interface{ Core() *events.Worker }
+// Worker is one of package doorbell or of package events.
+type Worker interface{ Core() *events.Worker }
 
 // On returns the window as that Worker uses it. Each call for one Worker returns the same.
-func (w *Window) On(owner Owner) *WorkerWindow {
-	worker := owner.Core()
-	v, ok := w.views.Load(worker)
+func (w *Window) On(worker Worker) *WorkerWindow {
+	core := worker.Core()
+	v, ok := w.views.Load(core)
 	if !ok {
-		s, known := w.memory.syncs.Load(worker)
+		s, known := w.memory.syncs.Load(core)
 		if !known { // it has closed, and refuses all
-			s = &WorkerSync{worker: worker}
+			s = &WorkerSync{worker: core}
 		}
-		v, _ = w.views.LoadOrStore(worker, &WorkerWindow{parts: w.parts, window: w, worker: worker, sync: s.(*WorkerSync), counter: counter{mapping: new(mapping), published: &w.parts[0].writable}})
+		v, _ = w.views.LoadOrStore(core, &WorkerWindow{parts: w.parts, window: w, worker: core, sync: s.(*WorkerSync), counter: counter{mapping: new(mapping), published: &w.parts[0].writable}})
 	}
 	return v.(*WorkerWindow)
 }
