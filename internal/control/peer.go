@@ -213,7 +213,7 @@ func (m *Mesh) lose(p *peer, reason error, died bool) {
 	if p.lost {
 		return
 	}
-	if p.lost, p.outbox = true, nil; m.Size == 0 {
+	if p.lost, p.outbox = true, nil; m.Size == 0 { // a service has no size
 		reason = m.dismiss(p, reason)
 	}
 	for i := 0; i < len(p.conns) && !p.watched; i++ {
