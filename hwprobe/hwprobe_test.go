@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"net"
 	"os/exec"
 	"slices"
 	"strings"
@@ -111,28 +112,33 @@ func TestCommand(t *testing.T) {
 	})
 
 	t.Run("mistakes", func(t *testing.T) {
+		taken := Must(net.Listen("tcp", "127.0.0.1:0"))
+		defer taken.Close()
+		onTaken := "check --listen " + taken.Addr().String()
 		for args, want := range map[string]string{
-			"check --backend nonesuch":   "this program has shm",
-			"check --device \x1b[31m":    `\x1b[31m`,
-			"bench --case nonesuch":      "put-rate, put-bw",
-			"bench --case put-bw/lots":   "such as 65536 or 64k",
-			"bench --case fadd-lat/4":    "only fadd-lat/8",
-			"bench --api both":           "worker and shared",
-			"bench --goroutines 2":       "--api shared",
-			"check --backend shm,AFXDP":  "needs two hosts",
-			"trace --device nonesuch":    "there are shm, ",
-			"trace --device lo":          "no Ethernet interface",
-			"list lo":                    "hwprobe show lo",
-			"snapshot":                   "one new folder",
-			"show nonesuch":              "there are shm, ",
-			"doctor --backend x":         "this program has shm",
-			"watch shm":                  "have counters",
-			"watch --interval 0":         "above zero",
-			"lst":                        "there are list, show",
-			"check localhost":            "DOORBELL_TOKEN is not set",
-			"check --listen :99999":      "no port from 1",
-			"trace --read /no/such/file": "no such file",
-			"list --sysfs /no/such/tree": "no such file",
+			onTaken:                       "address already in use",
+			"check --backend nonesuch":    "this program has shm",
+			"check --device \x1b[31m":     `\x1b[31m`,
+			"bench --case nonesuch":       "put-rate, put-bw",
+			"bench --case put-bw/lots":    "such as 65536 or 64k",
+			"bench --case fadd-lat/4":     "only fadd-lat/8",
+			"bench --api both":            "worker and shared",
+			"bench --goroutines 2":        "--api shared",
+			"check --backend shm,AFXDP":   "needs two hosts",
+			"trace --device nonesuch":     "there are shm, ",
+			"trace --device lo":           "no Ethernet interface",
+			"list lo":                     "hwprobe show lo",
+			"snapshot":                    "one new folder",
+			"show nonesuch":               "there are shm, ",
+			"doctor --backend x":          "this program has shm",
+			"doctor --ignore mtu,pcilink": `"pcilink"; there are errors-rising, memlock`,
+			"watch shm":                   "have counters",
+			"watch --interval 0":          "above zero",
+			"lst":                         "there are list, show",
+			"check localhost":             "DOORBELL_TOKEN is not set",
+			"check --listen :99999":       "no port from 1",
+			"trace --read /no/such/file":  "no such file",
+			"list --sysfs /no/such/tree":  "no such file",
 		} {
 			out, err := command(0, args).CombinedOutput()
 			if err == nil || !strings.Contains(string(out), want) || bytes.Count(out, []byte("\n")) != 1 || bytes.Contains(out, []byte("\x1b")) {
@@ -148,12 +154,12 @@ func TestSizesAsPeopleTypeThem(t *testing.T) {
 			t.Errorf("%q is %v, %v", text, c, err)
 		}
 	}
-	for text, want := range map[string]string{"0..4": "[0 1 2 4]", "1K - 3k": "[1024 2048 3072]", "8..8": "[8]"} {
+	for text, want := range map[string]string{"0..4": "[0 1 2 4]", "1K - 3k": "[1024 2048 3072]", "8..8": "[8]", "1.5k..1.5KiB": "[1536]", "8.0": "[8]"} {
 		if sizes, err := parseSizes(text); err != nil || fmt.Sprint(sizes) != want {
 			t.Errorf("%q is %v, %v", text, sizes, err)
 		}
 	}
-	for _, text := range []string{"put-bw/8..4", "put-bw/8..", "put-bw/", "put-bw/-1", "put-bw/2g", "put-bw/1e99", "barrier/8"} {
+	for _, text := range []string{"put-bw/8..4", "put-bw/8..", "put-bw/", "put-bw/-1", "put-bw/2g", "put-bw/1e99", "put-bw/1.5", "put-bw/0.5 B", "put-bw/1..2.5", "barrier/8"} {
 		if c, err := parseCases(text, nil); err == nil {
 			t.Errorf("%q is %v", text, c)
 		}
