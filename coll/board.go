@@ -43,7 +43,7 @@ func (b *board) post(c *Call) {
 // ended in that time with nothing amiss, which spares it the bookkeeping of one that waits.
 func (b *board) hasten(c *Call, r *events.Request) bool {
 	g := b.group
-	if b.post(c); !b.linger() || b.dissenter() >= 0 || len(g.unchecked)+len(g.cuts) > 0 || g.doom != nil {
+	if b.post(c); !b.linger() || b.dissenter() >= 0 || len(g.unchecked)+len(g.cuts) > 0 || g.doom != nil || b.sleeper(0) >= 0 {
 		return false
 	}
 	instant := events.Instant(r)
@@ -101,17 +101,31 @@ func (b *board) watch() {
 	}
 }
 
-// wake follows the sight of a full board.
-func (b *board) wake() {
+// sleeper returns the first member from that one on that has gone to sleep, or -1. It follows the sight of a full board.
+func (b *board) sleeper(from int) int {
 	if b.fence {
 		order.Fence()
 	}
-	for i := range b.members {
-		if asleep := &b.sheet.asleep[i]; asleep.Load() != 0 && asleep.Swap(0) != 0 {
-			b.group.probe(b.group.at(i), "")
+	for i := from; i < b.members; i++ {
+		if b.sheet.asleep[i].Load() != 0 {
+			return i
+		}
+	}
+	return -1
+}
+
+func (b *board) wake() {
+	for g, i := b.group, b.sleeper(0); i >= 0; i = b.sleeper(i + 1) {
+		if g.pending++; b.sheet.asleep[i].Swap(0) == 0 || !g.probe(g.at(i), (*waking)(g)) {
+			g.pending--
 		}
 	}
 }
+
+// waking is a group as the sender of a wake-up. Its call does not end until that has left, since no Advance need follow.
+type waking WorkerGroup
+
+func (g *waking) Sent(error) { (*WorkerGroup)(g).stepEnded(nil) }
 
 // awaits reports whether the call under way lacks the entry of that rank of the job.
 func (b *board) awaits(rank int) bool {
@@ -128,7 +142,6 @@ func (b *board) awaits(rank int) bool {
 // conclude gives a call its result, once the board is full and all agree.
 func (b *board) conclude(c *Call) {
 	b.posted = false
-	b.wake()
 	b.expect()
 	if c.kind == KindAllreduce {
 		b.reduce(&kernel.Combiner{Op: c.op.code, Type: c.element}, c.dst)
@@ -141,8 +154,8 @@ func (b *board) conclude(c *Call) {
 func (b *board) finish() {
 	g := b.group
 	b.leave()
+	b.wake()
 	if i := b.dissenter(); i >= 0 {
-		b.wake()
 		g.stepEnded(g.disagreement(g.at(i), unpacked(uint32(b.entries[i].head)), ""))
 	} else {
 		b.conclude(&g.active.Call)

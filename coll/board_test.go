@@ -7,6 +7,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/coll"
 	"github.com/doorbell/doorbell/events"
@@ -83,7 +85,7 @@ func TestARankThatIsAlwaysLastKeepsWakingTheOther(t *testing.T) {
 				left.Add(1)
 				continue
 			}
-			time.Sleep(200 * time.Microsecond)
+			_ = unix.Nanosleep(&unix.Timespec{Nsec: 150_000}, nil) // time.Sleep would take a millisecond
 			barrier()
 			Expect(reaches(&left, round), "barrier %d has ended here, and the other rank sleeps on in it", round)
 		}

@@ -146,21 +146,20 @@ func (g *WorkerGroup) run() {
 	}
 	if g.running = false; g.active != nil && !g.probed {
 		g.probed = true
-		g.probe(g.successor(), g.active.purpose)
+		g.probe(g.successor(), unheeded{})
 	}
 }
 
 // probe shows this call's signature to a rank. Each shows it to the next before it waits: if any
 // ranks disagree, then so do two that are next to each other, whatever their algorithms do.
-func (g *WorkerGroup) probe(rank int, purpose string) {
+// It reports whether the owner will hear of the sending, which it does unless that is over or has failed.
+func (g *WorkerGroup) probe(rank int, owner am.Sender) bool {
 	h := g.header
 	h.role = roleProbe
 	e := g.engine
-	e.probe = append(h.append(e.probe[:0]), purpose...)
-	if s, err := e.dialer.To(e.at(rank)); err == nil && !s.InjectWith(e.probe, nil) {
-		var out *am.Outbound
-		_ = s.Start(&am.Parcel{Header: e.probe}, unheeded{}, &out) // a lost rank fails the call anyway
-	}
+	e.probe = append(h.append(e.probe[:0]), g.active.purpose...)
+	s, err := e.dialer.To(e.at(rank)) // a lost rank fails the call anyway
+	return err == nil && !s.InjectWith(e.probe, nil) && s.Start(&am.Parcel{Header: e.probe}, owner, new(*am.Outbound)) == nil
 }
 
 type unheeded struct{}
