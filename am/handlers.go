@@ -164,7 +164,8 @@ func (h *Handlers) deliver(in *Inbound, handler Handler) {
 		m.abandon(err)
 		in.Discard()
 	} else if m.landed == nil {
-		m.answer(fmt.Errorf("%w, since it named no buffer for %d bytes", ErrDeclined, in.Size))
+		m.answered = false // what Later sends will find the call over
+		m.answer(m.declined())
 		in.Discard()
 	} else {
 		l := h.free.Get()

@@ -132,6 +132,7 @@ func TestFailuresReachTheSender(t *testing.T) {
 				return m.Land(make([]byte, m.Size), func(*am.Message, error) error { panic("late") })
 			})
 			messages.Handle(4, func(m *am.Message) error { go m.Later()(nil, errors.New("after all")); return nil })
+			messages.Handle(5, func(m *am.Message) error { return m.Reply(m.Data) })
 			for _, data := range [][]byte{nil, large} {
 				Says(messages.Call(to, 1, nil, data, nil).Wait(r.Ctx), doorbell.ErrHandler, "handler 1 at "+to.String(), "panicked: oops  [31m")
 				Says(messages.Call(to, 2, nil, data, nil).Wait(r.Ctx), doorbell.ErrHandler, "no thanks")
@@ -139,6 +140,11 @@ func TestFailuresReachTheSender(t *testing.T) {
 			}
 			Says(messages.Call(to, 4, nil, nil, nil).Wait(r.Ctx), doorbell.ErrHandler, "after all")
 			Says(messages.Call(to, 0, nil, large, nil).Wait(r.Ctx), doorbell.ErrDeclined, "32769 bytes")
+			// An answer does not hide that the payload was declined, nor pass the error on to the next call.
+			for id := am.ID(4); id <= 5; id++ {
+				Is(messages.Call(to, id, nil, large, nil).Wait(r.Ctx), doorbell.ErrDeclined)
+				OK(messages.Call(to, 0, nil, nil, nil).Wait(r.Ctx))
+			}
 			Is(messages.Call(to, 0, large[:am.MaxHeader+1], nil, nil).Wait(r.Ctx), doorbell.ErrTooLarge)
 			Is(messages.Call(r.At(2), 0, nil, nil, nil).Wait(r.Ctx), doorbell.ErrRange)
 

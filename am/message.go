@@ -54,17 +54,23 @@ const (
 )
 
 // Reply sends a copy of data as the answer to a Call, and does nothing for other messages.
-// A Call that gets no Reply is answered with no bytes.
+// A Call that gets no Reply is answered with no bytes. For a payload that is not lent, call Land first.
 func (m *Message) Reply(data []byte) error {
 	if m.answered {
 		return fmt.Errorf("%w: the message has been answered", hal.ErrInvalid)
 	}
 	var err error
-	if m.call != 0 {
+	if m.call != 0 && m.Size > MaxLent && m.landed == nil {
+		err = m.declined()
+	} else if m.call != 0 {
 		err = m.handlers.reply(m.From, m.call, replyDone, data)
 	}
 	m.answered = err == nil
 	return err
+}
+
+func (m *Message) declined() error {
+	return fmt.Errorf("%w, since it named no buffer for %d bytes", ErrDeclined, m.Size)
 }
 
 // Later lets the answer wait beyond the handler's return. The function that it returns sends

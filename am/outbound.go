@@ -12,7 +12,7 @@ import (
 
 // Parcel is what a Stream sends.
 type Parcel struct {
-	Header []byte // up to maxPrefix bytes, which are copied at once
+	Header []byte // up to 308 bytes, which are copied at once
 	Data   []byte
 	Offer  bool // no data goes until the receiver has taken the message
 }
