@@ -54,6 +54,7 @@ func (l *lane) newEnd(conn hal.Conn, link *link) *end {
 	e := &end{link: link, conn: conn}
 	e.tx.ring = ringAt(link.mem, 2*l.index+link.side)
 	e.rx.ring = ringAt(link.mem, 2*l.index+1-link.side)
+	e.tx.cellLimit = cellRoom
 	e.shuttle = shuttle{line: &ringAt(link.mem, 2*l.index).shuttle, next: 1 << tripBit, here: link.side == 0}
 	return e
 }

@@ -45,7 +45,7 @@ type link struct {
 	users   atomic.Int32 // lanes that have not let go
 }
 
-const helloVersion = 1
+const helloVersion = 2
 
 type hello struct {
 	Version             uint8

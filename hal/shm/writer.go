@@ -13,6 +13,7 @@ const (
 	// so without it each line would be waited for in turn. Much further, and the
 	// reader's own prefetcher takes the lines back.
 	linesAhead = 4
+	cellRoom   = ringCells - (linesAhead+2)*lineCells
 
 	// After a write, anticipate spends so many polls of so many looks: a microsecond.
 	eagerPolls = 8
@@ -40,7 +41,7 @@ type writer struct {
 // refresh reads how much the reader has freed, and reports whether it is more than before.
 func (w *writer) refresh() bool {
 	cells, bulk := w.cellLimit, w.bulkLimit
-	w.cellLimit = atomic.LoadUint64(&w.ring.freedCells) + ringCells - (linesAhead+2)*lineCells
+	w.cellLimit = atomic.LoadUint64(&w.ring.freedCells) + cellRoom
 	w.bulkLimit = atomic.LoadUint64(&w.ring.freedBulk) + bulkSize
 	return cells != w.cellLimit || bulk != w.bulkLimit
 }
