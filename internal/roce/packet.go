@@ -14,7 +14,7 @@ var be = binary.BigEndian
 // Opcode is the first byte of a packet.
 type Opcode uint8
 
-// The opcodes of the reliable connection. Those that tools build or print specially are exported.
+// The opcodes of the reliable connection.
 const (
 	opSendFirst Opcode = iota
 	SendMiddle
@@ -35,58 +35,58 @@ const (
 	opReadOnly
 	opAck
 	opAtomicAck
-	CompareSwap
+	opCompareSwap
 	opFetchAdd
 
 	otherTransports Opcode = 32 // and above
 )
 
-// Traits say where a packet stands in its message, and which headers it has.
-type Traits uint8
+// traits say where a packet stands in its message, and which headers it has.
+type traits uint8
 
 // The traits. The headers are in the order in which they follow the base header.
 const (
-	isFirst Traits = 1 << iota
+	isFirst traits = 1 << iota
 	isLast
-	HasRange    // RETH: Addr, RKey and Length
-	HasOperands // AtomicETH: Addr, RKey, Operand and Compare
+	hasRange    // RETH: Addr, RKey and Length
+	hasOperands // AtomicETH: Addr, RKey, Operand and Compare
 	hasSyndrome // AETH: Syndrome and MSN
-	HasResult   // AtomicAckETH: Operand
-	HasImm
+	hasResult   // AtomicAckETH: Operand
+	hasImm
 	bare // it has no payload
 
 	only = isFirst | isLast
 )
 
 var opcodes = [256]struct {
-	Traits
+	traits
 	name string
 }{
 	opSendFirst:    {isFirst, "send-first"},
 	SendMiddle:     {0, "send-middle"},
 	opSendLast:     {isLast, "send-last"},
-	opSendLastImm:  {isLast | HasImm, "send-last"},
+	opSendLastImm:  {isLast | hasImm, "send-last"},
 	opSendOnly:     {only, "send"},
-	opSendOnlyImm:  {only | HasImm, "send"},
-	opWriteFirst:   {isFirst | HasRange, "write-first"},
+	opSendOnlyImm:  {only | hasImm, "send"},
+	opWriteFirst:   {isFirst | hasRange, "write-first"},
 	opWriteMiddle:  {0, "write-middle"},
 	opWriteLast:    {isLast, "write-last"},
-	opWriteLastImm: {isLast | HasImm, "write-last"},
-	opWriteOnly:    {only | HasRange, "write"},
-	opWriteOnlyImm: {only | HasRange | HasImm, "write"},
-	opReadRequest:  {only | HasRange | bare, "read"},
+	opWriteLastImm: {isLast | hasImm, "write-last"},
+	opWriteOnly:    {only | hasRange, "write"},
+	opWriteOnlyImm: {only | hasRange | hasImm, "write"},
+	opReadRequest:  {only | hasRange | bare, "read"},
 	opReadFirst:    {isFirst | hasSyndrome, "data-first"},
 	opReadMiddle:   {0, "data-middle"},
 	opReadLast:     {isLast | hasSyndrome, "data-last"},
 	opReadOnly:     {only | hasSyndrome, "data"},
 	opAck:          {hasSyndrome | bare, "ack"},
-	opAtomicAck:    {hasSyndrome | HasResult | bare, "atomic-ack"},
-	CompareSwap:    {only | HasOperands | bare, "compare-swap"},
-	opFetchAdd:     {only | HasOperands | bare, "fetch-add"},
+	opAtomicAck:    {hasSyndrome | hasResult | bare, "atomic-ack"},
+	opCompareSwap:  {only | hasOperands | bare, "compare-swap"},
+	opFetchAdd:     {only | hasOperands | bare, "fetch-add"},
 }
 
 // Is reports whether o has any of the traits.
-func (o Opcode) Is(t Traits) bool { return opcodes[o].Traits&t != 0 }
+func (o Opcode) Is(t traits) bool { return opcodes[o].traits&t != 0 }
 
 func (o Opcode) String() string {
 	if o > opFetchAdd {
@@ -160,7 +160,7 @@ var (
 // extensions holds the size of each opcode's further headers.
 var extensions = func() (sizes [256]uint8) {
 	for o := range sizes {
-		for trait, size := range map[Traits]uint8{HasRange: 16, HasOperands: 28, hasSyndrome: 4, HasResult: 8, HasImm: 4} {
+		for trait, size := range map[traits]uint8{hasRange: 16, hasOperands: 28, hasSyndrome: 4, hasResult: 8, hasImm: 4} {
 			if Opcode(o).Is(trait) {
 				sizes[o] += size
 			}
@@ -184,16 +184,16 @@ func (p *Packet) Decode(b []byte) error {
 	}
 	*p = Packet{Opcode: o, AckReq: b[8]&0x80 != 0, PKey: be.Uint16(b[2:]), QP: be.Uint32(b[4:]) & psnMask, PSN: be.Uint32(b[8:]) & psnMask, Payload: b[start:end]}
 	switch h := b[BaseSize:]; {
-	case o.Is(HasRange):
+	case o.Is(hasRange):
 		p.Addr, p.RKey, p.Length = be.Uint64(h), be.Uint32(h[8:]), be.Uint32(h[12:])
-	case o.Is(HasOperands):
+	case o.Is(hasOperands):
 		p.Addr, p.RKey, p.Operand, p.Compare = be.Uint64(h), be.Uint32(h[8:]), be.Uint64(h[12:]), be.Uint64(h[20:])
 	case o.Is(hasSyndrome):
-		if p.Syndrome, p.MSN = Syndrome(h[0]), be.Uint32(h)&psnMask; o.Is(HasResult) {
+		if p.Syndrome, p.MSN = Syndrome(h[0]), be.Uint32(h)&psnMask; o.Is(hasResult) {
 			p.Operand = be.Uint64(h[4:])
 		}
 	}
-	if o.Is(HasImm) {
+	if o.Is(hasImm) {
 		p.Imm = be.Uint32(b[start-4:])
 	}
 	return nil
@@ -211,20 +211,20 @@ func (p *Packet) encodeHeaders(b []byte) (start, end int) {
 		b[8] = 0x80
 	}
 	switch h := b[BaseSize:]; {
-	case o.Is(HasRange):
+	case o.Is(hasRange):
 		be.PutUint64(h, p.Addr)
 		be.PutUint64(h[8:], uint64(p.RKey)<<32|uint64(p.Length))
-	case o.Is(HasOperands):
+	case o.Is(hasOperands):
 		be.PutUint64(h, p.Addr)
 		be.PutUint32(h[8:], p.RKey)
 		be.PutUint64(h[12:], p.Operand)
 		be.PutUint64(h[20:], p.Compare)
 	case o.Is(hasSyndrome):
-		if be.PutUint32(h, uint32(p.Syndrome)<<24|p.MSN&psnMask); o.Is(HasResult) {
+		if be.PutUint32(h, uint32(p.Syndrome)<<24|p.MSN&psnMask); o.Is(hasResult) {
 			be.PutUint64(h[4:], p.Operand)
 		}
 	}
-	if o.Is(HasImm) {
+	if o.Is(hasImm) {
 		be.PutUint32(b[start-4:], p.Imm)
 	}
 	return start, end

@@ -119,7 +119,7 @@ func (q *QP) request(now Time, p *Packet) bool {
 		if count = q.ask(w, room); count == 0 {
 			return false
 		}
-		p.Opcode = [...]Opcode{hal.OpGet: opReadRequest, hal.OpFetchAdd: opFetchAdd, hal.OpCompareSwap: CompareSwap}[w.Op]
+		p.Opcode = [...]Opcode{hal.OpGet: opReadRequest, hal.OpFetchAdd: opFetchAdd, hal.OpCompareSwap: opCompareSwap}[w.Op]
 		p.Length, p.AckReq = uint32(min(int(count)*q.MTU, w.size-offset)), true
 	}
 	if p.AckReq {

@@ -116,7 +116,7 @@ func (q *QP) execute(p *Packet) (s Syndrome) {
 			return nakInvalid
 		}
 		s = q.read(p, r.messages+1)
-	case o.Is(HasOperands):
+	case o.Is(hasOperands):
 		s = q.atomic(p)
 	case writes:
 		s = q.write(p)
@@ -164,7 +164,7 @@ func (q *QP) write(p *Packet) Syndrome {
 	if !ok {
 		return nakAccess
 	}
-	if kernel.Copy(mem, p.Payload); p.Opcode.Is(HasImm) && !q.host.Event(p.Imm) {
+	if kernel.Copy(mem, p.Payload); p.Opcode.Is(hasImm) && !q.host.Event(p.Imm) {
 		return notReady
 	}
 	r.addr, r.left = r.addr+uint64(n), r.left-n
@@ -181,7 +181,7 @@ func (q *QP) read(p *Packet, msn uint32) Syndrome {
 
 func (q *QP) atomic(p *Packet) Syndrome {
 	r, op := &q.in, hal.OpFetchAdd
-	if p.Opcode == CompareSwap {
+	if p.Opcode == opCompareSwap {
 		op = hal.OpCompareSwap
 	}
 	if p.Addr%8 != 0 {

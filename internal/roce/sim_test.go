@@ -151,7 +151,7 @@ func (n *network) transmit(e *end) {
 		frame = frame[:e.framer.Wrap(frame, &p)]
 		if p.Opcode == opReadRequest {
 			e.reads[(p.PSN+uint32(e.packets(int(p.Length)))-1)&psnMask] = true
-		} else if p.Opcode.Is(HasOperands) {
+		} else if p.Opcode.Is(hasOperands) {
 			e.reads[p.PSN&psnMask] = true
 		} else if p.Opcode == opAck && p.Syndrome.OK() && e.peer.reads[p.PSN&psnMask] {
 			n.t.Fatal("a plain acknowledgement names a read or an atomic")
