@@ -44,6 +44,7 @@ var (
 	ErrBroken    = coll.ErrBroken     // a collective call has failed or been cancelled
 	ErrTruncated = tag.ErrTruncated   // a tagged message was longer than its buffer
 	ErrDeclined  = am.ErrDeclined     // a handler named no buffer for a large message
+	ErrRetracted = am.ErrRetracted    // the sender cancelled a message that was claimed, or had begun to land
 	ErrHandler   = am.ErrHandler      // a handler returned an error or panicked
 	ErrAbandoned = dma.ErrAbandoned   // the holder of a mutex was lost
 	ErrToken     = control.ErrToken   // the two processes' tokens differ

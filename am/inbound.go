@@ -52,7 +52,8 @@ type Taker interface {
 	Landed(m *Inbound, err error)
 }
 
-var errRetracted = errors.New("its sender has cancelled the message")
+// ErrRetracted is wrapped when a message that was claimed, or had begun to land, is cancelled by its sender.
+var ErrRetracted = errors.New("its sender has cancelled the message")
 
 func (s *source) newInbound(header []byte, size int) *Inbound {
 	m := s.channel.free.Get()

@@ -85,14 +85,14 @@ func (s *source) receive(kind uint32, header int, data []byte) bool {
 	case kind == frameMore && s.partial != nil:
 		return s.partial.fill(data)
 	case kind == frameAbort && s.partial != nil:
-		s.partial.withdraw(errRetracted)
+		s.partial.withdraw(ErrRetracted)
 	case kind == frameOffer && len(data) == offerSize+header:
 		return s.offer(binary.LittleEndian.Uint32(data), binary.LittleEndian.Uint64(data[4:]), data[offerSize:])
 	case kind == framePart && s.taken.Front() != nil:
 		return s.taken.Front().Value.fill(data)
 	case kind == frameRetract && len(data) == 4:
 		if m := s.offers[binary.LittleEndian.Uint32(data)]; m != nil {
-			m.withdraw(errRetracted)
+			m.withdraw(ErrRetracted)
 		}
 	default:
 		return false

@@ -253,7 +253,7 @@ func TestCancellingPartWay(t *testing.T) {
 		sending.Cancel()
 		OK(to.Tags(0).RecvClaimed(claimed, doorbell.Bytes(buf), &receiving))
 		advance(r, receiving.Done, from, to)
-		Expect(receiving.Err() != nil, "a cancelled message was received")
+		Is(receiving.Err(), doorbell.ErrRetracted)
 		Is(to.Tags(0).RecvClaimed(claimed, doorbell.Bytes(buf), &receiving), doorbell.ErrInvalid)
 	})
 }

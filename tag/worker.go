@@ -176,8 +176,8 @@ func (c *WorkerContext) find(m *Match) *message {
 	return c.engine.unexpected.find(m.pattern(c.id))
 }
 
-// RecvClaimed receives a claimed message. It fails if the sender has cancelled that, or was
-// lost before all of it came. If it is cancelled, any receive can take the message again.
+// RecvClaimed receives a claimed message. It fails with am.ErrRetracted if the sender has cancelled that, and with
+// ErrPeerLost if the sender was lost before all of it came. If it is cancelled, any receive can take the message again.
 func (c *WorkerContext) RecvClaimed(claimed Claimed, into layout.Layout, r *events.Request) error {
 	if err := into.Writable(); err != nil {
 		return err

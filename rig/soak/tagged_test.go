@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"strings"
 
 	"github.com/doorbell/doorbell"
 	"github.com/doorbell/doorbell/internal/either"
@@ -116,7 +115,7 @@ func (e *epoch) match(ctx context.Context, m tag.Match, into doorbell.Layout) (s
 	if err = e.await(ctx, tags.Claim(m, &claimed)); err != nil {
 		return status, err
 	}
-	if err = e.await(ctx, tags.RecvClaimed(claimed, into)); err != nil && strings.Contains(err.Error(), "its sender has cancelled") {
+	if err = e.await(ctx, tags.RecvClaimed(claimed, into)); errors.Is(err, doorbell.ErrRetracted) {
 		err = errCancelled
 	}
 	return claimed.Status, err
