@@ -176,14 +176,24 @@ func (p *port) take(completions []ibv.Completion) {
 // received reports whether it has lent the buffer.
 func (p *port) received(wc *ibv.Completion) (lent bool) {
 	n, imm, write := wc.Arrival()
-	if status, _ := wc.Status(); status != ibv.Success || !write && n < headerSize {
+	if status, _ := wc.Status(); status != ibv.Success {
 		return false // its sender hears of it
 	}
 	if write {
 		p.cq.Raise(imm)
 		return false
 	}
-	packet := p.queues.Buffer(wc.ID())[:n]
+	if lent = p.deliver(p.queues.Buffer(wc.ID())[:n], imm); lent {
+		p.queues.Lend(wc.ID())
+	}
+	return lent
+}
+
+// deliver acts on a packet, and reports whether a completion refers to its bytes.
+func (p *port) deliver(packet []byte, imm uint32) bool {
+	if len(packet) < headerSize {
+		return false
+	}
 	header := binary.LittleEndian.Uint64(packet)
 	c := p.byID[header&^kindMask]
 	if c == nil {
@@ -195,7 +205,6 @@ func (p *port) received(wc *ibv.Completion) (lent bool) {
 	switch c.answered = true; header & kindMask {
 	case kindMessage:
 		p.cq.Push(hal.Completion{Kind: hal.Message, Conn: c.name, Imm: imm, Data: packet[headerSize:]})
-		p.queues.Lend(wc.ID())
 		return true
 	case kindEvent:
 		p.cq.Raise(imm)
