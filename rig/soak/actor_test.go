@@ -19,27 +19,35 @@ type actor struct {
 	api      either.API
 	rng      *rand.Rand
 	epochs   chan *epoch
-	slots    [ranks][2]slot // by target and area
+	slots    [ranks + 1][2]slot // by target and area; the last are at a server
 	commons  [ranks][3]slot
 	sent     [ranks][lanes]numbering // active messages, by endpoint
 	returned quarantine
+
+	invitations int64 // that it has made
+	invitee     invitee
 }
 
-// solos are the operations that need nothing of another actor.
-var solos = []struct {
+type operation struct {
 	name string
 	run  func(a *actor, target int) error
-}{
+}
+
+// solos are the operations that need nothing of another actor. The transfers need nothing but slots.
+var solos = append([]operation{
+	{"contended-atomic", (*actor).contend}, {"mutex", (*actor).lock}, {"call", (*actor).call}, {"inject", (*actor).inject},
+}, transfers...)
+
+var transfers = []operation{
 	{"put", (*actor).put}, {"get", (*actor).get}, {"shaped-put", (*actor).putShape}, {"shaped-get", (*actor).getShape},
-	{"accumulate", (*actor).accumulate}, {"atomic", (*actor).atomic}, {"contended-atomic", (*actor).contend},
-	{"mutex", (*actor).lock}, {"call", (*actor).call}, {"inject", (*actor).inject},
+	{"accumulate", (*actor).accumulate}, {"atomic", (*actor).atomic},
 }
 
 func operations() (names []string) {
 	for _, op := range solos {
 		names = append(names, op.name)
 	}
-	return append(names, "tagged", "queued", "event", "collective", "survivors")
+	return append(names, "tagged", "queued", "event", "rally", "notification", "withdrawal", "collective", "series", "split", "invitation", "survivors", "visit")
 }
 
 func newActor(r *rank, number int) *actor {
@@ -49,6 +57,7 @@ func newActor(r *rank, number int) *actor {
 	}
 	if a.claimSlots(); number < lanes {
 		a.api.Messages().Handle(handlerID, r.handler())
+		a.api.World().Handle(handlerID, a.invitee.handle)
 	}
 	return a
 }
@@ -74,6 +83,9 @@ func (a *actor) follow() {
 // roam is the loner's work.
 func (a *actor) roam() {
 	for !a.halted.Load() {
+		if a.rng.IntN(40) == 0 {
+			a.perform(operation{"visit", (*actor).visitServer})
+		}
 		a.solo()
 		a.step()
 	}
@@ -86,9 +98,11 @@ func (a *actor) step() {
 	a.steps[a.number]++
 }
 
-// solo runs one of the solos. Nothing but its own cancelling helps it to end.
-func (a *actor) solo() {
-	op, target := solos[a.rng.IntN(len(solos))], a.rng.IntN(ranks)
+func (a *actor) solo() { a.perform(solos[a.rng.IntN(len(solos))]) }
+
+// perform runs an operation on some rank. Nothing but its own cancelling helps it to end.
+func (a *actor) perform(op operation) {
+	target := a.rng.IntN(ranks)
 	if Must(a.PeerContext(target)).Err() != nil && a.rng.IntN(10) > 0 {
 		target = a.Rank()
 	}
@@ -112,10 +126,24 @@ func (a *actor) rash(odds int) bool { return a.Cancels && a.rng.IntN(odds) == 0 
 
 // try makes a blocking call, at times with a deadline that is too near.
 func (a *actor) try(ctx context.Context, call func(context.Context) error) error {
-	if !a.rash(5) {
+	return a.risk(ctx, 5, call)
+}
+
+// risk is try, with that deadline once in so many.
+func (a *actor) risk(ctx context.Context, odds int, call func(context.Context) error) error {
+	if !a.rash(odds) {
 		return call(ctx)
 	}
 	return a.hurry(ctx, call)
+}
+
+// insist tries a call until it ends for another reason than that deadline.
+func (a *actor) insist(ctx context.Context, call func(context.Context) error) error {
+	for {
+		if err := a.try(ctx, call); !errors.Is(err, errCancelled) {
+			return err
+		}
+	}
 }
 
 func (a *actor) hurry(ctx context.Context, call func(context.Context) error) error {

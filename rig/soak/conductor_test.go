@@ -97,9 +97,12 @@ func (c *conductor) start(rank int) *member {
 // run is one job, from its joining to its closing.
 func (c *conductor) run(faults []func()) {
 	c.story, c.doomed, c.lanes, c.ending = nil, nil, [lanes]lane{}, false
-	if c.terms.Master = Master(c.t); c.setting.rig == "hosts" {
-		c.terms.Master = strings.Replace(c.terms.Master, "127.0.0.1", "192.0.2.1", 1)
+	for rank := range ranks {
+		if c.terms.Hosts[rank] = "127.0.0.1"; c.setting.rig == "hosts" {
+			c.terms.Hosts[rank] = fmt.Sprint("192.0.2.", rank+1)
+		}
 	}
+	c.terms.Master = strings.Replace(Master(c.t), "127.0.0.1", c.terms.Hosts[0], 1)
 	c.note("jobs", "%+v", c.terms)
 	for rank, m := range c.members {
 		if m == nil || m.killed {

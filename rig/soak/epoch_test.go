@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"math/rand/v2"
 	"slices"
 
@@ -29,6 +30,7 @@ type epoch struct {
 	queue    either.Queue
 	senders  [ranks]either.Sender
 	slotSize int
+	held     []io.Closer // what a round has open; after trouble, others may use it until the epoch's end
 }
 
 type wait struct {
@@ -39,7 +41,8 @@ type wait struct {
 // The contexts of tagged messages.
 const (
 	dataContext = iota
-	eventContext
+	readyContext
+	rallyContext
 	silentContext
 )
 
@@ -73,13 +76,20 @@ func (e *epoch) run() {
 	for _, rank := range e.members {
 		defer e.watch(rank)()
 	}
-	joint := []func() error{e.exchangeTagged, e.fillQueue, e.raiseEvents, e.collective}
 	err := e.form()
-	for err == nil {
+	all := &team{e, e.group, e.plan, fmt.Sprint("lane ", e.number, ", group ", e.members)}
+	joint := []func() error{e.exchangeTagged, e.fillQueue, e.raiseEvents, e.playRally, e.notify, all.collective, all.series, all.split, e.invite}
+	if e.Withdraws {
+		joint = append(joint, e.withdraw)
+	}
+	for round := 0; err == nil; round++ {
+		if round%len(joint) == 0 { // so that a short run has some of each
+			e.plan.Shuffle(len(joint), func(i, j int) { joint[i], joint[j] = joint[j], joint[i] })
+		}
 		for range 4 {
 			e.solo()
 		}
-		if err = joint[e.plan.IntN(len(joint))](); err == nil {
+		if err = joint[round%len(joint)](); err == nil {
 			err = e.barrier()
 		}
 		if err == nil {
@@ -144,11 +154,7 @@ func (e *epoch) form() (err error) {
 	if e.group, err = e.api.Survivors(e.anyone); err != nil {
 		return err
 	}
-	var got []int
-	for i := range e.group.Size() {
-		got = append(got, e.group.JobRank(i))
-	}
-	if !slices.Equal(got, e.members) {
+	if got := membersOf(e.group); !slices.Equal(got, e.members) {
 		return fmt.Errorf("%w: the survivors are %v, not %v", doorbell.ErrBroken, got, e.members)
 	}
 	e.count("survivors", 1)
@@ -157,6 +163,7 @@ func (e *epoch) form() (err error) {
 
 // close runs once no member uses the epoch any more.
 func (e *epoch) close() {
+	e.release()
 	for _, c := range []interface{ Close() error }{e.group, e.queue} {
 		if c != nil {
 			OK(c.Close())
@@ -167,6 +174,13 @@ func (e *epoch) close() {
 			OK(s.Close())
 		}
 	}
+}
+
+func (e *epoch) release() {
+	for _, c := range slices.Backward(e.held) {
+		OK(c.Close())
+	}
+	e.held = nil
 }
 
 func (e *epoch) at(rank int) events.Endpoint { return events.Endpoint{Rank: rank, Worker: e.number} }

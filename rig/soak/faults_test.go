@@ -15,11 +15,13 @@ import (
 func (c *conductor) plan(job int, left time.Duration) (faults []func()) {
 	rough := job%2 == 0
 	c.terms = terms{Seed: c.rng.Uint64(), Timeout: testproc.Deadline, Cancels: rough, Resets: rough && c.setting.resets || c.setting.breaks}
+	c.terms.Withdraws = c.terms.Resets || !c.setting.resets // a NIC ends the connection of a peer that a withdrawal has waited for in vain
 	brief := []func(){c.stop}
 	if rough && (c.setting.rig == "hosts" || strings.HasPrefix(c.setting.rig, "efasim")) {
 		brief = append(brief, c.cut)
 	}
-	if *duration == 0 {
+	if c.terms.Run = 255; *duration == 0 {
+		c.terms.Run = 15
 		return append(brief, c.kill)
 	}
 

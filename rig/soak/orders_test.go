@@ -16,11 +16,14 @@ const (
 
 // terms is what holds for one job.
 type terms struct {
-	Seed    uint64
-	Master  string
-	Timeout time.Duration // after which a silent peer is given up
-	Cancels bool          // calls are cancelled
-	Resets  bool          // connections to living peers may fail
+	Seed      uint64
+	Master    string
+	Hosts     [ranks]string // where each rank's server listens
+	Run       int           // scales the length of series, rallies and visits
+	Timeout   time.Duration // after which a silent peer is given up
+	Cancels   bool          // calls are cancelled
+	Resets    bool          // connections to living peers may fail
+	Withdraws bool          // memory is withdrawn
 }
 
 // order goes from the conductor to a rank, on a socket that no fault touches.

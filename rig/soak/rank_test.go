@@ -27,6 +27,8 @@ type rank struct {
 	areas  [3]area
 	actors [actors]*actor
 	halted atomic.Bool
+
+	servers [][]byte // each rank's address
 }
 
 // area is one kind of memory, on every rank.
@@ -58,6 +60,14 @@ func (l *line) count(name string, n int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.counts[name] += n
+}
+
+// counted counts an operation if it has succeeded, and returns its error.
+func (l *line) counted(name string, err error) error {
+	if err == nil {
+		l.count(name, 1)
+	}
+	return err
 }
 
 func (l *line) next() (o order) {
@@ -128,13 +138,16 @@ func serve(t *testing.T) {
 }
 
 func (r *rank) run(number int, last *report) {
-	r.Job = Must(doorbell.Join(context.Background(), doorbell.WithRank(number, ranks, r.Master), doorbell.WithToken("soak"), doorbell.WithPeerTimeout(r.Timeout)))
-	if err := r.setUp(); err != nil {
+	r.Job = Must(doorbell.Join(context.Background(), append(r.options(), doorbell.WithRank(number, ranks, r.Master))...))
+	server := r.listen()
+	defer server.close()
+	if err := r.setUp(server.Addr().String()); err != nil {
 		last.Text = errors.Join(err, r.Close()).Error()
 		return
 	}
 	base := grownFrom(heap{})
 	r.obey()
+	server.awaitLastClient()
 	last.Growth[0] = grownFrom(base)
 	for _, a := range r.actors {
 		last.Growth[0].KiB -= a.returned.size >> 10
@@ -145,10 +158,16 @@ func (r *rank) run(number int, last *report) {
 	}
 	for _, a := range r.actors {
 		a.returned.keep(0)
+		a.invitee.returned.keep(0)
+		Expect(a.invitee.open.Load() == 0, "actor %d: %d invitations have not ended", a.number, a.invitee.open.Load())
 	}
 }
 
-func (r *rank) setUp() error {
+func (t terms) options() []doorbell.Option {
+	return []doorbell.Option{doorbell.WithToken("soak"), doorbell.WithPeerTimeout(t.Timeout)}
+}
+
+func (r *rank) setUp(server string) error {
 	ctx := context.Background()
 	r.worker = Must(r.NewWorker())
 	window, err := r.NewWindow(ctx, areaSize)
@@ -159,7 +178,10 @@ func (r *rank) setUp() error {
 	if err != nil {
 		return err
 	}
-	region := Must(r.Register(make([]byte, areaSize), doorbell.ReadWrite))
+	if r.servers, err = r.Allgather(ctx, []byte(server)); err != nil {
+		return err
+	}
+	region := newRegion(&r.Process, areaSize, false)
 	keys, err := r.Allgather(ctx, Must(region.Key()))
 	r.areas = [...]area{{name: "window", mine: window.Bytes()}, {name: "region", mine: region.Bytes()}, deviceArea: {name: "window with device atomics"}}
 	for rank := 0; rank < ranks && err == nil; rank++ {

@@ -47,6 +47,15 @@ func (a *actor) claimSlots() {
 	}
 }
 
+// admit changes want where got has the other bytes that it may have.
+func admit(want, got, other []byte) {
+	for i, b := range other {
+		if got[i] == b {
+			want[i] = b
+		}
+	}
+}
+
 // settle reads the last write back. Of one that failed, any part may have landed, but none after the flush.
 func (s *slot) settle() error {
 	if s.unread.Len == 0 {
@@ -61,11 +70,7 @@ func (s *slot) settle() error {
 	if err := s.Get(ctx, s.base+s.unread.Offset, got); err != nil {
 		return err
 	}
-	for i, b := range s.before {
-		if got[i] == b {
-			want[i] = b
-		}
-	}
+	admit(want, got, s.before)
 	same(got, want, "%s: the write of %+v, where the last to fail had %v", s.name, s.unread, s.cause)
 	s.unread, s.before = doorbell.Piece{}, nil
 	return nil

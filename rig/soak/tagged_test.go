@@ -125,7 +125,7 @@ func (e *epoch) match(ctx context.Context, m tag.Match, into doorbell.Layout) (s
 func (e *epoch) sweep() {
 	for back := 1; back <= min(4, e.serial); back++ {
 		m := tag.Match{From: e.at(tag.Any), Tag: e.tagOf(-back * classes), Ignore: classes - 1}
-		for _, tags := range []either.Tags{e.api.Tags(dataContext), e.api.Tags(eventContext)} {
+		for _, tags := range []either.Tags{e.api.Tags(dataContext), e.api.Tags(readyContext), e.api.Tags(rallyContext)} {
 			for claimed, ok := tags.TryClaim(m); ok; claimed, ok = tags.TryClaim(m) {
 				buf := make([]byte, claimed.Size)
 				if tags.RecvClaimed(claimed, doorbell.Bytes(buf)).Wait(context.Background()) == nil && len(buf) > 0 {
