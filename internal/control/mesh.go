@@ -9,8 +9,10 @@ package control
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net"
+	"os"
 	"strings"
 	"sync"
 	"time"
@@ -152,7 +154,9 @@ func (m *Mesh) dial(ctx context.Context, rank int, address string) (net.Conn, er
 		address = net.JoinHostPort(m.MasterHost, address[1:])
 	}
 	c, err := (&net.Dialer{Timeout: m.Timeout}).DialContext(ctx, "tcp", address)
-	if err != nil {
+	if deadline, ok := ctx.Deadline(); ok && errors.Is(err, os.ErrDeadlineExceeded) && !time.Now().Before(deadline) {
+		return nil, fmt.Errorf("%w: %w", err, context.DeadlineExceeded) // the socket's timer can fire before the context's
+	} else if err != nil {
 		return nil, err
 	}
 	m.track(c)
