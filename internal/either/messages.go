@@ -28,6 +28,10 @@ type Tags interface {
 	RecvClaimed(claimed tag.Claimed, into doorbell.Layout) Pending
 	TryProbe(m tag.Match) (tag.Status, bool)
 	TryClaim(m tag.Match) (tag.Claimed, bool)
+
+	// These take the shortest paths, to and from the endpoint of the same number on a rank.
+	SendPlain(ctx context.Context, rank int, tag uint64, data []byte) error
+	RecvPlain(ctx context.Context, rank int, tag uint64, buf []byte) (tag.Status, error)
 }
 
 // Messages is active messages.
@@ -106,6 +110,14 @@ func (t sharedTags) RecvClaimed(claimed tag.Claimed, into doorbell.Layout) Pendi
 	return sharedPending{t.StartRecvClaimed(claimed, into)}
 }
 
+func (t sharedTags) SendPlain(ctx context.Context, rank int, tag uint64, data []byte) error {
+	return t.Context.Send(ctx, rank, tag, data)
+}
+
+func (t sharedTags) RecvPlain(ctx context.Context, rank int, tag uint64, buf []byte) (tag.Status, error) {
+	return t.Context.Recv(ctx, rank, tag, buf)
+}
+
 type workerTags struct {
 	*tag.WorkerContext
 	w *worker
@@ -129,6 +141,15 @@ func (t workerTags) Claim(m tag.Match, claimed *tag.Claimed) Pending {
 
 func (t workerTags) RecvClaimed(claimed tag.Claimed, into doorbell.Layout) Pending {
 	return t.w.start(func(r *events.Request) error { return t.WorkerContext.RecvClaimed(claimed, into, r) })
+}
+
+func (t workerTags) SendPlain(ctx context.Context, rank int, tag uint64, data []byte) error {
+	return t.w.wait(ctx, t.WorkerContext.Send(rank, tag, data, &t.w.request))
+}
+
+func (t workerTags) RecvPlain(ctx context.Context, rank int, tag uint64, buf []byte) (status tag.Status, err error) {
+	err = t.w.wait(ctx, t.WorkerContext.Recv(rank, tag, buf, &status, &t.w.request))
+	return status, err
 }
 
 func (s shared) Messages() Messages  { return sharedMessages{s.Job.Messages()} }

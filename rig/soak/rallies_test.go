@@ -98,12 +98,12 @@ func (r *rally) hit(i int) (err error) {
 	data := slices.Clone(s.bytes())
 	switch s.way {
 	case byTag:
-		tags, to := r.api.Tags(rallyContext), tag.Envelope{To: r.at(r.other), Tag: r.tagOf(i % classes), Imm: uint64(s.Start)}
-		if err = doorbell.ErrFull; r.rng.IntN(4) > 0 {
-			err = tags.Inject(to, data)
+		tags := r.api.Tags(rallyContext)
+		if err = doorbell.ErrFull; r.rng.IntN(2) == 0 {
+			err = tags.Inject(tag.Envelope{To: r.at(r.other), Tag: r.tagOf(i % classes)}, data)
 		}
 		if errors.Is(err, doorbell.ErrFull) {
-			err = tags.Send(to, doorbell.Bytes(data)).Wait(ctx)
+			err = tags.SendPlain(ctx, r.other, r.tagOf(i%classes), data)
 		}
 	case byQueue:
 		err = r.senders[r.other].Send(ctx, data)
@@ -120,16 +120,7 @@ func (r *rally) meet(i int) (err error) {
 	got := blank(s.Size)
 	switch s.way {
 	case byTag:
-		var status tag.Status
-		m := tag.Match{From: r.at(r.other), Tag: r.tagOf(0), Ignore: classes - 1}
-		err = r.insist(r.toward[r.other], func(ctx context.Context) error {
-			return r.api.Tags(rallyContext).Recv(m, doorbell.Bytes(got), &status).Wait(ctx)
-		})
-		if (err == nil || errors.Is(err, doorbell.ErrTruncated)) && status != (tag.Status{From: m.From, Tag: r.tagOf(i % classes), Imm: uint64(s.Start), Size: s.Size}) {
-			// A connection that fails leaves a gap.
-			Expect(r.Resets && eventually(r.over), "lane %d: stroke %d of a rally is %+v, and came as %+v", r.number, i, s, status)
-			return r.anyone.Err()
-		}
+		return r.meetTagged(i, got)
 	case byQueue:
 		err = r.insist(r.anyone, func(ctx context.Context) error {
 			m, err := r.queue.Recv(ctx, got)
@@ -144,6 +135,25 @@ func (r *rally) meet(i int) (err error) {
 	}
 	if err == nil {
 		same(got, s.bytes(), "lane %d: stroke %d of a rally with rank %d, %+v", r.number, i, r.other, s)
+	}
+	return err
+}
+
+// meetTagged receives by the stroke's own tag, or by all tags of the epoch.
+func (r *rally) meetTagged(i int, buf []byte) error {
+	s, tags := r.strokes[i], r.api.Tags(rallyContext)
+	got, want := tag.Status{}, tag.Status{From: r.at(r.other), Tag: r.tagOf(i % classes), Size: s.Size}
+	err := r.insist(r.toward[r.other], func(ctx context.Context) (err error) {
+		if r.rng.IntN(3) == 0 {
+			return tags.Recv(tag.Match{From: want.From, Tag: want.Tag, Ignore: classes - 1}, doorbell.Bytes(buf), &got).Wait(ctx)
+		}
+		got, err = tags.RecvPlain(ctx, r.other, want.Tag, buf)
+		return err
+	})
+	if errors.Is(err, doorbell.ErrTruncated) || err == nil && (got != want || !slices.Equal(buf, s.bytes())) {
+		// A connection that fails leaves a gap.
+		Expect(r.Resets && eventually(r.over), "lane %d: stroke %d of a rally came as %+v with %.16x, not %+v with %.16x", r.number, i, got, buf, want, s.bytes())
+		return r.anyone.Err()
 	}
 	return err
 }

@@ -7,7 +7,6 @@ import (
 	"slices"
 
 	"github.com/doorbell/doorbell"
-	"github.com/doorbell/doorbell/internal/either"
 	. "github.com/doorbell/doorbell/internal/testjob"
 	"github.com/doorbell/doorbell/tag"
 )
@@ -125,10 +124,11 @@ func (e *epoch) match(ctx context.Context, m tag.Match, into doorbell.Layout) (s
 func (e *epoch) sweep() {
 	for back := 1; back <= min(4, e.serial); back++ {
 		m := tag.Match{From: e.at(tag.Any), Tag: e.tagOf(-back * classes), Ignore: classes - 1}
-		for _, tags := range []either.Tags{e.api.Tags(dataContext), e.api.Tags(readyContext), e.api.Tags(rallyContext)} {
+		for _, id := range []uint32{dataContext, readyContext, rallyContext} {
+			tags := e.api.Tags(id)
 			for claimed, ok := tags.TryClaim(m); ok; claimed, ok = tags.TryClaim(m) {
 				buf := make([]byte, claimed.Size)
-				if tags.RecvClaimed(claimed, doorbell.Bytes(buf)).Wait(context.Background()) == nil && len(buf) > 0 {
+				if tags.RecvClaimed(claimed, doorbell.Bytes(buf)).Wait(context.Background()) == nil && id == dataContext {
 					same(buf, text{int(claimed.Imm), len(buf)}.bytes(), "a late tagged message from %v", claimed.From)
 				}
 			}
