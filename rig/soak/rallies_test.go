@@ -52,7 +52,7 @@ func (r *rally) script() {
 			}
 			switch s.way {
 			case byQueue:
-				s.Size = min(s.Size, r.epoch.slotSize)
+				s.Size = min(s.Size, r.slotSize)
 			case byEvent:
 				s.at = len(r.puts[s.side])
 				s.Size = min(s.Size, slotSize-s.at)
