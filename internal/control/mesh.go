@@ -9,8 +9,10 @@ package control
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net"
+	"os"
 	"sync"
 	"time"
 
@@ -139,7 +141,9 @@ func (m *Mesh) listen(listener net.Listener, self identity, take func(rank int) 
 // dial connects to a rank and proves who this is.
 func (m *Mesh) dial(ctx context.Context, rank int, address string) (net.Conn, error) {
 	c, err := (&net.Dialer{Timeout: m.Timeout}).DialContext(ctx, "tcp", address)
-	if err != nil {
+	if deadline, ok := ctx.Deadline(); ok && errors.Is(err, os.ErrDeadlineExceeded) && !time.Now().Before(deadline) {
+		return nil, fmt.Errorf("%w: %w", err, context.DeadlineExceeded) // the socket's timer can fire before the context's
+	} else if err != nil {
 		return nil, err
 	}
 	m.track(c)

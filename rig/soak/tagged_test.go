@@ -5,10 +5,8 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"strings"
 
 	"github.com/doorbell/doorbell"
-	"github.com/doorbell/doorbell/internal/either"
 	. "github.com/doorbell/doorbell/internal/testjob"
 	"github.com/doorbell/doorbell/tag"
 )
@@ -116,7 +114,7 @@ func (e *epoch) match(ctx context.Context, m tag.Match, into doorbell.Layout) (s
 	if err = e.await(ctx, tags.Claim(m, &claimed)); err != nil {
 		return status, err
 	}
-	if err = e.await(ctx, tags.RecvClaimed(claimed, into)); err != nil && strings.Contains(err.Error(), "its sender has cancelled") {
+	if err = e.await(ctx, tags.RecvClaimed(claimed, into)); errors.Is(err, doorbell.ErrRetracted) {
 		err = errCancelled
 	}
 	return claimed.Status, err
@@ -126,10 +124,11 @@ func (e *epoch) match(ctx context.Context, m tag.Match, into doorbell.Layout) (s
 func (e *epoch) sweep() {
 	for back := 1; back <= min(4, e.serial); back++ {
 		m := tag.Match{From: e.at(tag.Any), Tag: e.tagOf(-back * classes), Ignore: classes - 1}
-		for _, tags := range []either.Tags{e.api.Tags(dataContext), e.api.Tags(eventContext)} {
+		for _, id := range []uint32{dataContext, readyContext, rallyContext} {
+			tags := e.api.Tags(id)
 			for claimed, ok := tags.TryClaim(m); ok; claimed, ok = tags.TryClaim(m) {
 				buf := make([]byte, claimed.Size)
-				if tags.RecvClaimed(claimed, doorbell.Bytes(buf)).Wait(context.Background()) == nil && len(buf) > 0 {
+				if tags.RecvClaimed(claimed, doorbell.Bytes(buf)).Wait(context.Background()) == nil && id == dataContext {
 					same(buf, text{int(claimed.Imm), len(buf)}.bytes(), "a late tagged message from %v", claimed.From)
 				}
 			}
