@@ -51,11 +51,11 @@ func (p *port) Post(batch []hal.Descriptor) int {
 		return p.postAll(batch)
 	}
 	switch word, n := uint64(d.Imm)<<32, len(d.Data); {
-	case e.shuttle.takes(&e.tx, len(d.Header)+n) && d.Op == hal.OpSend && d.Flags == 0:
-		e.shuttle.write(&e.tx, word, d.Header, d.Data)
-	case d.Op == hal.OpSend && d.Flags == 0 && len(d.Header) == 0 && n == 8:
+	case d.Op == hal.OpSend && d.Flags == 0 && len(d.Header) == 0 && n == 8 && e.tx.packing:
 		e.tx.setWords(d.Data[:8])
 		e.tx.publish(word|8<<lengthBit, 1)
+	case d.Op == hal.OpSend && d.Flags == 0 && e.shuttle.takes(&e.tx, len(d.Header)+n):
+		e.shuttle.write(&e.tx, word, d.Header, d.Data)
 	case d.Op == hal.OpSend && d.Flags == 0 && len(d.Header) == 0 && e.tx.fits(n):
 		e.tx.setWords(d.Data)
 		e.tx.publish(word|uint64(n)<<lengthBit, cellsFor(n))

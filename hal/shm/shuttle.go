@@ -82,5 +82,5 @@ func (s *shuttle) write(w *writer, word uint64, header, data []byte) {
 	}
 	order.StoreRelease(&s.line.word, word|uint64(n)<<lengthBit|s.stamp(w.cells))
 	s.next, s.here, s.left = s.next+1<<tripBit, false, true
-	w.behind, w.packing = wordBehind, true
+	w.behind, w.eager = wordBehind, eagerPolls
 }

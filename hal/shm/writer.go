@@ -120,12 +120,13 @@ func (w *writer) write(word uint64, header, data []byte) bool {
 // publish completes the record that starts at w.cells.
 func (w *writer) publish(word, cells uint64) {
 	r, at := w.ring, w.cells
-	word, w.behind = word|lap(at)|w.behind, 0
+	word |= lap(at)
 	next := at + cells
 	switch {
 	case !w.packing:
 		w.packing, w.cells, w.afterFirst = true, nextLine(at), nextLine(at)
-		order.StoreRelease(r.word(at), word|wordLast)
+		order.StoreRelease(r.word(at), word|wordLast|w.behind)
+		w.behind = 0
 	case next%lineCells != 0:
 		// A line always starts with a word, but further in an old payload could pass for one.
 		order.StoreRelease(r.word(next), ^word&wordLap)
