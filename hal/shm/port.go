@@ -3,6 +3,7 @@ package shm
 import (
 	"context"
 	"errors"
+	"unsafe"
 
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/hal/soft"
@@ -52,8 +53,10 @@ func (p *port) Post(batch []hal.Descriptor) int {
 	}
 	switch word, n := uint64(d.Imm)<<32, len(d.Data); {
 	case d.Op == hal.OpSend && d.Flags == 0 && len(d.Header) == 0 && n == 8 && e.tx.packing:
-		e.tx.setWords(d.Data[:8])
-		e.tx.publish(word|8<<lengthBit, 1)
+		*(*[8]byte)(unsafe.Add(unsafe.Pointer(e.tx.ring.word(e.tx.cells)), 8)) = [8]byte(d.Data)
+		if e.tx.pack(word|8<<lengthBit, 1); e.tx.cells%lineCells == 0 {
+			e.tx.fetchAhead()
+		}
 	case d.Op == hal.OpSend && d.Flags == 0 && e.shuttle.takes(&e.tx, len(d.Header)+n):
 		e.shuttle.write(&e.tx, word, d.Header, d.Data)
 	case d.Op == hal.OpSend && d.Flags == 0 && len(d.Header) == 0 && e.tx.fits(n):

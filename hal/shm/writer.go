@@ -119,22 +119,23 @@ func (w *writer) write(word uint64, header, data []byte) bool {
 
 // publish completes the record that starts at w.cells.
 func (w *writer) publish(word, cells uint64) {
-	r, at := w.ring, w.cells
-	word |= lap(at)
-	next := at + cells
-	switch {
-	case !w.packing:
+	if at := w.cells; !w.packing {
 		w.packing, w.cells, w.afterFirst = true, nextLine(at), nextLine(at)
-		order.StoreRelease(r.word(at), word|wordLast|w.behind)
+		order.StoreRelease(w.ring.word(at), word|lap(at)|wordLast|w.behind)
 		w.behind = 0
-	case next%lineCells != 0:
-		// A line always starts with a word, but further in an old payload could pass for one.
-		order.StoreRelease(r.word(next), ^word&wordLap)
-		order.StoreRelease(r.word(at), word)
-		w.cells = next
-	default:
-		order.StoreRelease(r.word(at), word)
-		w.cells = next
-		order.PrefetchWrite(r.word(next + linesAhead*lineCells))
+	} else if w.pack(word, cells); w.cells%lineCells == 0 {
+		w.fetchAhead()
 	}
 }
+
+// pack is publish within a run.
+func (w *writer) pack(word, cells uint64) {
+	at, lap := w.ring.word(w.cells), lap(w.cells)
+	if w.cells += cells; w.cells%lineCells != 0 {
+		// A line always starts with a word, but further in an old payload could pass for one.
+		order.StoreRelease((*uint64)(unsafe.Add(unsafe.Pointer(at), cells*cellSize)), lap^wordLap)
+	}
+	order.StoreRelease(at, word|lap)
+}
+
+func (w *writer) fetchAhead() { order.PrefetchWrite(w.ring.word(w.cells + linesAhead*lineCells)) }
