@@ -1,15 +1,11 @@
 package spin
 
-import (
-	"time"
-
-	"github.com/doorbell/doorbell/internal/order"
-)
+import "time"
 
 const (
-	restLengths = 8  // from no pause to seven
+	restLengths = 24
 	restRun     = 32 // rests are timed in runs of so many
-	restTrial   = 16 // one run in so many tries another length
+	restTrial   = 64 // one run in so many tries another length
 )
 
 // Rest is a pause between a write to a cache line and the first look for an answer in that same line.
@@ -17,16 +13,15 @@ const (
 // The best length depends on the CPU and on the peer's work, so a Rest keeps to the one that has lately
 // made its caller's loop the quickest. The zero Rest is ready.
 type Rest struct {
-	pauses int
+	length int
 	count  uint
 	since  time.Duration              // the start of this run
 	costs  [restLengths]time.Duration // of a run, by length
 }
 
-// Take pauses.
+// Take rests for up to 900 turns of an empty loop, of about a cycle each. The CPU's own pause is too coarse.
 func (r *Rest) Take() {
-	for range r.pauses {
-		order.Pause()
+	for range r.length * (16 + r.length) {
 	}
 	if r.count++; r.count%restRun == 0 {
 		r.choose(time.Since(origin))
@@ -35,18 +30,18 @@ func (r *Rest) Take() {
 
 // choose ends a run. A cost rises only by steps, since any run may meet an interrupt.
 func (r *Rest) choose(now time.Duration) {
-	took, cost := now-r.since, &r.costs[r.pauses]
-	if r.since = now; *cost != 0 {
-		took = (*cost + min(took, *cost+*cost/8)) / 2
+	took, cost := now-r.since, &r.costs[r.length]
+	if r.since = now; *cost != 0 && took > *cost {
+		took = *cost + min(took-*cost, *cost/4)/8
 	}
 	*cost = took
 	if run := r.count / restRun; run%restTrial == 0 {
-		r.pauses = int(run / restTrial % restLengths)
+		r.length = int(run / restTrial % restLengths)
 		return
 	}
-	for pauses, cost := range r.costs {
-		if cost < r.costs[r.pauses] {
-			r.pauses = pauses
+	for length, cost := range r.costs {
+		if cost < r.costs[r.length] {
+			r.length = length
 		}
 	}
 }

@@ -12,14 +12,14 @@ func TestARestFollowsTheBestLength(t *testing.T) {
 	var r Rest
 	var now time.Duration
 	rng := rand.New(rand.NewPCG(1, 2))
-	for _, best := range []int{3, 0, restLengths - 1, 1, 5} {
-		const runs = 4000
+	for _, best := range []int{6, 0, restLengths - 1, 1, 12} {
+		const runs = 20_000
 		atBest := 0
 		for range runs {
-			took := 100 + 20*r.pauses + rng.IntN(5)
-			if r.pauses < best {
+			took := 100 + 6*r.length + rng.IntN(3)
+			if r.length < best {
 				took = 300
-			} else if r.pauses == best {
+			} else if r.length == best {
 				atBest++
 			}
 			if rng.IntN(50) == 0 {
