@@ -3,6 +3,7 @@ package shm
 import (
 	"fmt"
 	"sync/atomic"
+	"unsafe"
 
 	"github.com/doorbell/doorbell/hal"
 	"github.com/doorbell/doorbell/internal/order"
@@ -75,11 +76,31 @@ func (r *reader) read(out []hal.Completion, conn hal.Conn) (n int, err error) {
 		}
 		if n++; word&wordLast != 0 {
 			next = nextLine(at)
+		} else if uint32(word)&^wordLap == 8<<lengthBit {
+			got := ring.readWords(out[n:], next, conn)
+			n, next = n+got, next+uint64(got)
 		}
 		at = next
 	}
 	r.cells = at
 	return n, nil
+}
+
+// readWords is read for a stream of 8-byte messages. No position waits for a load, so the CPU fetches several lines at once.
+func (r *ring) readWords(out []hal.Completion, at uint64, conn hal.Conn) int {
+	for i := range out {
+		p := r.word(at)
+		word := atomic.LoadUint64(p)
+		if uint64(uint32(word)) != 8<<lengthBit|lap(at) {
+			return i
+		}
+		c := &out[i]
+		c.Kind, c.Conn, c.Imm, c.Data = hal.Message, conn, uint32(word>>32), (*[cellSize]byte)(unsafe.Pointer(p))[8:]
+		if at++; c.Err != nil {
+			c.Err = nil
+		}
+	}
+	return len(out)
 }
 
 // due reports whether enough has been read to be worth freeing. A writer stops

@@ -39,6 +39,8 @@ const (
 // ring is the shared memory. Control words are two lines apart, since CPUs
 // fetch lines in pairs.
 type ring struct {
+	_ [2 * line]byte // Go reads a struct's first byte to check for nil
+
 	// A lane uses that of its first ring.
 	shuttle shuttleLine
 	_       [line]byte
@@ -53,7 +55,7 @@ type ring struct {
 
 	// The first cells share that page, so a link that is little used takes one page for each ring.
 	cells [ringCells * cellSize]byte
-	_     [4096 - 6*line]byte
+	_     [4096 - 8*line]byte
 	bulk  [bulkSize]byte
 }
 
