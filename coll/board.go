@@ -30,8 +30,9 @@ type board struct {
 	seat
 }
 
-func (c *Call) suitsBoard() bool {
-	return (c.kind <= KindBroadcast || c.kind == KindAllreduce) && len(c.src) <= maxValue && c.op.f == nil && c.invite == nil
+func (c *Call) suitsBoard(ranks int) bool {
+	return (c.kind <= KindBroadcast || c.kind == KindAllreduce) && len(c.src) <= maxValue && len(c.src)*ranks <= maxTotal &&
+		c.op.f == nil && c.invite == nil
 }
 
 func (b *board) post(c *Call) {

@@ -104,7 +104,7 @@ func TestEveryKindOfRequestOnABoard(t *testing.T) {
 					w.Advance()
 				}
 			}
-			sums, calls := make([]int, []int{0, 1, 2, 135}[round/4]), ""
+			sums, calls := make([]int, []int{0, 1, 2, 775}[round/4]), ""
 			for i := range sums {
 				sums[i] = round + i
 			}

@@ -21,7 +21,7 @@ func (g *WorkerGroup) choose(op *operation) {
 		g.chooseInvited(op, src)
 		return
 	}
-	if op.suitsBoard() {
+	if op.suitsBoard(g.size) {
 		g.considerBoard()
 	}
 	switch op.kind {

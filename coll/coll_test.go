@@ -239,3 +239,23 @@ func TestARankThatLeftFailsTheBarrier(t *testing.T) {
 		}
 	})
 }
+
+// The sizes lie on both sides of the largest that a board takes, which depends on the number of ranks.
+func TestTheLargestValuesOnABoard(t *testing.T) {
+	for _, ranks := range []int{2, 3, Scale(8, 4)} {
+		largest := min(6200, 17<<10/ranks) / 8
+		Both(t, ranks, func(r *Rank) {
+			g := seasoned(r)
+			for n := largest - 1; n <= largest+1; n++ {
+				sums := make([]int, n)
+				for i := range sums {
+					sums[i] = i << r.Rank()
+				}
+				OK(g.Start(coll.Allreduce(sums, sums, coll.Sum)).Wait(r.Ctx))
+				for i, sum := range sums {
+					Expect(sum == i*(1<<ranks-1), "sum %d of %d is %d", i, n, sum)
+				}
+			}
+		})
+	}
+}

@@ -84,7 +84,7 @@ func (g *WorkerGroup) Start(call Call, r *events.Request) (err error) {
 		err = g.startAlone(&call, r)
 	} else if err = call.check(g.me, g.size); err != nil {
 		err = g.refuse(err)
-	} else if g.board == nil || g.active != nil || r == nil || !r.Done() || !call.suitsBoard() || !g.board.hasten(&call, r) {
+	} else if g.board == nil || g.active != nil || r == nil || !r.Done() || !call.suitsBoard(g.size) || !g.board.hasten(&call, r) {
 		op := g.newOperation()
 		op.Call = call
 		err = g.start(op, r)
@@ -137,7 +137,7 @@ func (g *WorkerGroup) start(op *operation, r *events.Request) error {
 // begin plans a call, and checks the messages that have come for it.
 func (g *WorkerGroup) begin(op *operation) {
 	g.active, g.header.signature, g.probed = op, op.signature(), g.invited
-	if g.board != nil && op.suitsBoard() {
+	if g.board != nil && op.suitsBoard(g.size) {
 		g.board.begin()
 	} else {
 		g.wire = append(g.header.append(g.wire[:0]), op.purpose...)

@@ -9,8 +9,9 @@ import (
 )
 
 const (
-	maxBoard = 16   // ranks
-	maxValue = 1080 // bytes
+	maxBoard = 16       // ranks
+	maxValue = 6200     // bytes
+	maxTotal = 17 << 10 // of all members' values, since each reads them all
 
 	// A rank can be one call ahead of another. The other slots keep its next lines out of the way.
 	slotsEach = 4
@@ -65,7 +66,7 @@ type seat struct {
 	seen        int // how many members' entries are known to be there
 	entries     [maxBoard]entry
 	own         [maxValue]byte
-	sums        [maxBoard][maxValue]byte
+	sums        [maxTotal]byte
 }
 
 func (s *seat) entry(member int) *entry {
@@ -173,17 +174,18 @@ func (s *seat) reduce(how *kernel.Combiner, dst []byte) {
 	for 2*power <= s.members {
 		power *= 2
 	}
+	sum := func(i int) []byte { return s.sums[i*(maxTotal/power):][:len(dst)] }
 	for i, extra := 0, s.members-power; i < power; i++ {
-		if sum := s.sums[i][:len(dst)]; i < extra {
-			how.Apply(sum, s.value(2*i), s.value(2*i+1))
+		if i < extra {
+			how.Apply(sum(i), s.value(2*i), s.value(2*i+1))
 		} else {
-			copy(sum, s.value(i+extra))
+			copy(sum(i), s.value(i+extra))
 		}
 	}
 	for distance := 1; distance < power; distance *= 2 {
 		for i := 0; i < power; i += 2 * distance {
-			how.Apply(s.sums[i][:len(dst)], s.sums[i][:], s.sums[i+distance][:])
+			how.Apply(sum(i), sum(i), sum(i+distance))
 		}
 	}
-	copy(dst, s.sums[0][:])
+	copy(dst, sum(0))
 }
