@@ -67,7 +67,7 @@ func (e *end) ready() bool { return e.shuttle.ready(e.rx.cells) || e.rx.ready() 
 // its lines are fetched at once, while the layers above do their work.
 func (e *end) anticipate(looks int) bool {
 	if e.tx.packing {
-		e.tx.packing, e.tx.eager = false, eagerPolls
+		e.tx.idle()
 	}
 	e.tx.eager--
 	for range looks {

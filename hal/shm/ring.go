@@ -87,7 +87,7 @@ func cellsFor(n int) uint64 { return uint64(8+n+cellSize-1) / cellSize }
 // prefetcher would take the lines of the next from under the writer.
 func place(cursor uint64, n int) (start, end uint64) {
 	size := uint64(roundUp(n, line))
-	if n < gap {
+	if n <= maxAhead {
 		size += gap
 	}
 	if room := bulkSize - cursor%bulkSize; room < size {

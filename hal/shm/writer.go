@@ -19,8 +19,10 @@ const (
 	eagerPolls = 8
 	eagerLooks = 6
 
-	// maxLikely is the largest payload whose lines are worth fetching ahead of its copy.
+	// The lines of a payload of up to maxLikely bytes are fetched just ahead of its copy. For a
+	// larger one, up to maxAhead, that takes too long, so it is done while the writer waits.
 	maxLikely = 1536
+	maxAhead  = 5 << 10
 )
 
 // writer is the sending end of a ring.
@@ -35,7 +37,8 @@ type writer struct {
 	afterFirst uint64 // the position after the last such record
 	behind     uint64 // wordBehind, from a write to the shuttle until the next record
 	eager      int
-	likely     int // the bulk bytes that the next write may take, going by the last
+	likely     int  // the bulk bytes that the next write may take, going by the last
+	fetched    bool // idle has fetched them
 }
 
 // refresh reads how much the reader has freed, and reports whether it is more than before.
@@ -49,6 +52,14 @@ func (w *writer) refresh() bool {
 // room reports whether a record can be written.
 func (w *writer) room() bool {
 	return w.cells < w.cellLimit || w.refresh() && w.cells < w.cellLimit
+}
+
+// idle ends a run of writes.
+func (w *writer) idle() {
+	if w.packing, w.eager = false, eagerPolls; w.likely > maxLikely {
+		w.fetch(w.bulk)
+		w.likely, w.fetched = 0, true
+	}
 }
 
 // expect starts to fetch the lines of the next write.
@@ -94,8 +105,8 @@ func (w *writer) write(word uint64, header, data []byte) bool {
 				return false
 			}
 		}
-		if payload, w.bulk = w.ring.bulk[start:], end; n <= maxLikely {
-			if w.likely = n; w.packing {
+		if payload, w.bulk = w.ring.bulk[start:], end; n <= maxAhead {
+			if w.likely = n; w.packing && n <= maxLikely {
 				_, next := place(end, n)
 				w.fetch(next)
 			}
@@ -110,9 +121,12 @@ func (w *writer) write(word uint64, header, data []byte) bool {
 	if len(header) > 0 {
 		payload = payload[copy(payload, header):]
 	}
-	if len(data) > 0 {
+	if w.fetched && n > maxLikely && n <= maxAhead {
+		kernel.Copy(payload, data)
+	} else if len(data) > 0 {
 		kernel.Publish(payload, data)
 	}
+	w.fetched = false
 	w.publish(word|uint64(n)<<lengthBit, cells)
 	return true
 }
