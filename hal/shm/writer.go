@@ -22,7 +22,7 @@ const (
 	// The lines of a payload of up to maxLikely bytes are fetched just ahead of its copy. For a
 	// larger one, up to maxAhead, that takes too long, so it is done while the writer waits.
 	maxLikely = 1536
-	maxAhead  = 5 << 10
+	maxAhead  = 4608
 )
 
 // writer is the sending end of a ring.
