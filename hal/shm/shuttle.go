@@ -78,7 +78,7 @@ func (s *shuttle) write(w *writer, word uint64, header, data []byte) {
 	if len(data) == 8 && n == 8 {
 		kernel.Word(s.line.payload[:], data)
 	} else if n > 0 {
-		copy(s.line.payload[copy(s.line.payload[:], header):], data)
+		kernel.Copy(s.line.payload[copy(s.line.payload[:], header):], data)
 	}
 	order.StoreRelease(&s.line.word, word|uint64(n)<<lengthBit|s.stamp(w.cells))
 	s.next, s.here, s.left = s.next+1<<tripBit, false, true
