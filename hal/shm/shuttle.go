@@ -73,6 +73,8 @@ func (s *shuttle) takes(w *writer, n int) bool {
 }
 
 // write sends a message that it takes, ahead of w's next.
+//
+//go:norace
 func (s *shuttle) write(w *writer, word uint64, header, data []byte) {
 	n := len(header) + len(data)
 	if len(data) == 8 && n == 8 {
