@@ -216,8 +216,13 @@ func (r *requests) Connect(ctx context.Context, conn hal.Conn, h hal.Handshake) 
 	messages := r.messages.newEnd(conn, link)
 	messages.requests = e
 	messages.used.Store(true)
+
+	// A message may prompt a request at once, and a break on this lane is passed to the other. So they arrive together.
+	r.mu.Lock()
 	r.messages.add(messages)
-	r.add(e)
+	r.arrived = append(r.arrived, e)
+	r.mu.Unlock()
+	r.raise()
 	return nil
 }
 
