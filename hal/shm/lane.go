@@ -70,8 +70,15 @@ func (e *end) anticipate(looks int) bool {
 		e.tx.idle()
 	}
 	e.tx.eager--
+	shuttled := e.tx.behind != 0 // after its rest, a pause would only make the answer wait
+	if shuttled {
+		looks *= pauseLooks
+	}
 	for range looks {
-		if order.Pause(); e.shuttle.ready(e.rx.cells) {
+		if !shuttled {
+			order.Pause()
+		}
+		if e.shuttle.ready(e.rx.cells) {
 			return true
 		} else if e.rx.ready() {
 			e.tx.expect()

@@ -18,6 +18,7 @@ const (
 	// After a write, anticipate spends so many polls of so many looks: a microsecond.
 	eagerPolls = 8
 	eagerLooks = 6
+	pauseLooks = 16 // how many looks take as long as a pause
 
 	// The lines of a payload of up to maxLikely bytes are fetched just ahead of its copy. For a
 	// larger one, up to maxAhead, that takes too long, so it is done while the writer waits.
