@@ -115,7 +115,7 @@ func (t *team) series() (err error) {
 	n, calls, depth := t.group.Size(), 24+upTo(t.plan, t.Run), 1+t.rng.IntN(2)*t.rng.IntN(4)
 	shares, pending := make([]*share, calls), make([]either.Pending, calls)
 	for i := range shares {
-		shares[i] = newRecipe(t.plan, kinds[t.plan.IntN(len(kinds))], n, 1200/8/n).shareOf(t.group.Rank(), n)
+		shares[i] = newRecipe(t.plan, kinds[t.plan.IntN(len(kinds))], n, 6400/8/n).shareOf(t.group.Rank(), n)
 	}
 	begun, ended := make([]int64, calls), make([]int64, calls)
 	for i, next := 0, 0; i < next || err == nil && i < calls; i++ {
