@@ -114,7 +114,7 @@ func (w *writer) write(word uint64, header, data []byte) bool {
 		}
 	} else {
 		if cells = cellsFor(n); w.cells+cells > nextLine(w.cells) {
-			order.StoreRelease(w.ring.word(w.cells), wordSkip|wordLast|w.behind|lap(w.cells))
+			order.StoreRelease(w.ring.word(w.cells), wordSkip|wordLast|lap(w.cells))
 			w.cells = nextLine(w.cells)
 		}
 		payload = w.ring.payload(w.cells)
